@@ -1,0 +1,45 @@
+# Needs only Python 3.11 or 3.12, pip and make. Everything is installed into .venv.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
+	&& echo $$p && break; done)
+BIN := .venv/bin
+PINS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo base)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
+SEED ?= 0
+
+.PHONY: install quickstart test lint docs pins
+
+install: .venv/.$(PINS)
+
+quickstart: install
+	test -d quickstart || $(BIN)/flash init quickstart
+	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
+
+test: install .venv/.dev
+	$(BIN)/pytest
+
+lint: install .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m flash.config.reference > docs/config.md
+
+pins: $(BIN)/uv
+	$(BIN)/uv lock --quiet
+	$(EXPORT) --no-dev -o requirements/base.txt
+	$(EXPORT) --no-dev --extra gpu -o requirements/gpu.txt
+	$(EXPORT) -o requirements/dev.txt
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Flash needs Python 3.11 or 3.12: make PYTHON=/path/to/it"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.%: requirements/%.txt pyproject.toml | $(BIN)/uv
+	$(INSTALL) -r $<
+	$(INSTALL) --no-deps --editable .
+	touch $@

@@ -1,0 +1,3 @@
+from flash.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Backends generate and update. Everything else about a run is shared."""

@@ -1,0 +1,1 @@
+"""torch and peft in one process: laptops, CI and the numerical reference."""

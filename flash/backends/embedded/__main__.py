@@ -1,0 +1,20 @@
+"""The embedded backend's process."""
+
+import sys
+
+from flash.runs.child import run_supervised
+from flash.runs.events import Events
+from flash.training.job import Job
+from flash.training.loop import train
+
+
+def work(job: Job, events: Events) -> None:
+    events.phase("loading the model")
+    from flash.backends.embedded.backend import EmbeddedBackend
+
+    train(job, lambda chat: EmbeddedBackend(job, chat), events)
+
+
+if __name__ == "__main__":
+    job = Job.load(sys.argv[1])
+    run_supervised(lambda events: work(job, events), job.run)

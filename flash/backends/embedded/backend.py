@@ -1,0 +1,35 @@
+"""One copy of the model samples and learns in turn."""
+
+from pathlib import Path
+
+import torch
+
+from flash.backends.embedded.generate import TorchSampler
+from flash.data.chat import Chat
+from flash.models.adapted import AdaptedModel, load_base
+from flash.training.backend import Generated, Sampling, TrainSequence
+from flash.training.job import Job
+from flash.training.learner import Learner
+from flash.training.ranks import Ranks
+
+
+class EmbeddedBackend:
+    def __init__(self, job: Job, chat: Chat) -> None:
+        config, plan = job.config, job.plan
+        dtype, device = getattr(torch, plan["dtype"]), torch.device(plan["device"])
+        base = load_base(job.model_folder, dtype, config.trust_remote_code, device)
+        self.model = AdaptedModel(base, job.adapter, config.train.seed, config.model)
+        optimizer = torch.optim.AdamW(
+            self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
+        )
+        self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"], config.train.seed)
+        self._learner = Learner(job, self.model, optimizer, Ranks())
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        return self._sampler.generate(prompts, sampling)
+
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        return self._learner.update(batches, learning_rate)
+
+    def save(self, folder: Path) -> None:
+        self._learner.save(folder)

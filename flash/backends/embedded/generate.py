@@ -1,0 +1,100 @@
+"""Batched sampling with a KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash.data.chat import Chat
+from flash.models.adapted import AdaptedModel
+from flash.training.backend import Generated, Sampling
+
+
+class TorchSampler:
+    """Not transformers' generate(), which mixes in the model's own sampling defaults, reads each
+    prompt once per completion, and keeps computing rows that have ended."""
+
+    def __init__(self, model: AdaptedModel, chat: Chat, slots: int, seed: int) -> None:
+        self._model, self._chat, self._slots = model, chat, slots
+        self._vocab_size = len(chat.tokenizer)
+        self._random = torch.Generator(model.device).manual_seed(seed)
+
+    @torch.no_grad()
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        self._model.module.eval()
+        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        outputs = [Generated([], []) for _ in prompts]
+        with self._model.autocast():
+            for start in range(0, len(prompts), self._slots):
+                batch = by_length[start : start + self._slots]
+                self._fill([outputs[i] for i in batch], [prompts[i] for i in batch], sampling)
+        return outputs
+
+    def _fill(self, live: list[Generated], prompts: list[list[int]], sampling: Sampling) -> None:
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        width = max(map(len, distinct))
+        tokens_RW = self._tensor([(0,) * (width - len(p)) + p for p in distinct])
+        mask_RW = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p in distinct])
+        logits_RV, cache = self._forward(tokens_RW, mask_RW, None)
+        rows_R = self._tensor([distinct[tuple(prompt)] for prompt in prompts])
+        logits_RV, mask_RW = logits_RV[rows_R], mask_RW[rows_R]
+        cache.reorder_cache(rows_R)
+        while True:
+            tokens_R = pick_tokens(logits_RV, sampling, self._random)
+            logprobs_R = logits_RV.log_softmax(-1).gather(-1, tokens_R[:, None])[:, 0]
+            for output, token, logprob in zip(
+                live, tokens_R.tolist(), logprobs_R.tolist(), strict=True
+            ):
+                output.tokens.append(token)
+                output.logprobs.append(logprob)
+            going = [row for row, output in enumerate(live) if not self._is_over(output, sampling)]
+            if not going:
+                return
+            if len(going) < len(live):
+                live, rows_R = [live[row] for row in going], self._tensor(going)
+                tokens_R, mask_RW = tokens_R[rows_R], mask_RW[rows_R]
+                cache.reorder_cache(rows_R)
+            mask_RW = torch.nn.functional.pad(mask_RW, (0, 1), value=1)
+            logits_RV, cache = self._forward(tokens_R[:, None], mask_RW, cache)
+
+    def _forward(self, tokens_RW: Tensor, mask_RW: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        positions_RW = (mask_RW.cumsum(-1) - 1).clamp(min=0)[:, -tokens_RW.shape[1] :]
+        output = self._model.module(
+            input_ids=tokens_RW,
+            attention_mask=mask_RW,
+            position_ids=positions_RW,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return output.logits[:, -1, : self._vocab_size].float(), output.past_key_values
+
+    def _is_over(self, output: Generated, sampling: Sampling) -> bool:
+        if output.tokens[-1] in sampling.end_tokens or len(output.tokens) >= sampling.max_tokens:
+            return True
+        # A token holds at least a byte, so a stop string spans no more tokens than it has bytes.
+        return any(
+            stop in self._chat.decode(output.tokens[-len(stop.encode()) - 1 :])
+            for stop in sampling.stop
+        )
+
+    def _tensor(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, device=self._model.device)
+
+
+def pick_tokens(logits_RV: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
+    """Temperature, then top-k, then top-p: the order vLLM uses."""
+    if sampling.temperature == 0:
+        return logits_RV.argmax(-1)
+    logits_RV = logits_RV / sampling.temperature
+    if sampling.top_k is None and sampling.top_p == 1:
+        return _draw(logits_RV.softmax(-1), random)
+    logits_RK, tokens_RK = logits_RV.topk(min(sampling.top_k or 1 << 31, logits_RV.shape[-1]))
+    probs_RK = logits_RK.softmax(-1)
+    if sampling.top_p < 1:
+        probs_RK = probs_RK * (probs_RK.cumsum(-1) - probs_RK < sampling.top_p)
+    return tokens_RK.gather(-1, _draw(probs_RK, random)[:, None])[:, 0]
+
+
+def _draw(probs_RV: Tensor, random: torch.Generator) -> Tensor:
+    return torch.multinomial(probs_RV, 1, generator=random)[:, 0]

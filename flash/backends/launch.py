@@ -1,0 +1,41 @@
+"""The command and environment that start each backend."""
+
+import os
+
+from flash.environments.pool import python_module
+from flash.runs.supervisor import Launch
+from flash.training.job import Job
+
+EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
+ENGINE_VENDOR = "flash"
+_USER_MAY_CHANGE = {
+    "NCCL_DEBUG": "WARN",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def launch_for(job: Job) -> Launch:
+    if job.plan.backend == "verl":
+        module, environment = "flash.backends.verl.child", _verl_environment(job)
+    else:
+        # torch would start a thread for each of the host's cores, whatever the container's limit.
+        threads = os.environ.get("OMP_NUM_THREADS", str(job.cpus))
+        module, environment = "flash.backends.embedded", {"OMP_NUM_THREADS": threads}
+    return Launch([*python_module(module), str(job.save())], environment)
+
+
+def _verl_environment(job: Job) -> dict[str, str]:
+    environment = {name: os.environ.get(name, value) for name, value in _USER_MAY_CHANGE.items()}
+    for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+        # vLLM's sleep allocator rejects it. The trainer turns it on for itself.
+        options = os.environ[name].split(",")
+        environment[name] = ",".join(o for o in options if "expandable_segments" not in o)
+    return environment | {
+        EVENTS_VARIABLE: str(job.run.events_file),
+        "VERL_ENGINE_VENDOR": ENGINE_VENDOR,
+        # Ray's name for "listen on loopback only", on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

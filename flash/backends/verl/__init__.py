@@ -1,0 +1,1 @@
+"""From a plan to Hydra overrides and a verl child process."""

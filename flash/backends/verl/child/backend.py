@@ -1,0 +1,89 @@
+"""Drives verl's workers and vLLM replicas for the shared training loop."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Iterable
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from flash.backends.verl.child import cluster
+from flash.backends.verl.child.worker import LoraWorker
+from flash.runs.events import Events
+from flash.training.backend import Generated, Sampling, TrainSequence
+from flash.training.job import Job
+
+
+class VerlBackend:
+    def __init__(self, job: Job, events: Events) -> None:
+        config = cluster.load_config(job)
+        cluster.start_ray(job, config)
+        self._loop = asyncio.new_event_loop()
+        self._sleeps = job.plan["engine_mode"] == "sleep"
+        self._exchange = job.scratch / "adapter"
+        self._version = 0
+        self._workers = cluster.start_workers(job, config, LoraWorker)
+        self._replicas = self._make_replicas(config)
+        events.phase("loading the trainer and vLLM")
+        engines = [replica.init_hybrid(self._workers) for replica in self._replicas]
+        if job.plan["offload_trainer"]:
+            # The two copies of the weights do not fit together.
+            self._wait([self._load_trainer()])
+            self._wait(engines)
+        else:
+            self._wait([*engines, self._load_trainer()])
+        self._workers.export_adapter(self._exchange)
+        self._sync()
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        # Whole runs of neighbours, so that a group's prompt is computed on one replica.
+        size = ceil(len(prompts) / len(self._replicas))
+        shares = self._wait(
+            replica.server_handle.generate_batch.remote(
+                prompts[index * size : (index + 1) * size], sampling, self._version
+            )
+            for index, replica in enumerate(self._replicas)
+        )
+        return [generated for share in shares for generated in share]
+
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        if self._sleeps:
+            self._wait(replica.sleep() for replica in self._replicas)
+        metrics: dict[str, float] = self._workers.update(batches, learning_rate)[0]
+        started = time.perf_counter()
+        self._workers.export_adapter(self._exchange)
+        if self._sleeps:
+            self._wait(replica.wake_up() for replica in self._replicas)
+        self._sync()
+        return metrics | {"sync_seconds": time.perf_counter() - started}
+
+    def save(self, folder: Path) -> None:
+        self._workers.save(folder)
+
+    def _make_replicas(self, config: DictConfig) -> list[Any]:
+        # Imported here, so that vLLM loads while the workers start.
+        from flash.backends.verl.child.server import LoraReplica
+
+        rollout, gpus = config.actor_rollout_ref.rollout, config.trainer.n_gpus_per_node
+        return [
+            LoraReplica(rank, rollout, config.actor_rollout_ref.model, gpus)
+            for rank in range(gpus // rollout.tensor_model_parallel_size)
+        ]
+
+    async def _load_trainer(self) -> None:
+        await asyncio.gather(*self._workers.execute_all_async("init_model"))
+
+    def _sync(self) -> None:
+        self._version += 1
+        self._wait(
+            replica.server_handle.load_adapter.remote(str(self._exchange), self._version)
+            for replica in self._replicas
+        )
+
+    def _wait(self, pending: Iterable[Awaitable[Any]]) -> list[Any]:
+        async def gathered() -> list[Any]:
+            return await asyncio.gather(*pending)
+
+        return self._loop.run_until_complete(gathered())

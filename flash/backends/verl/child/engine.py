@@ -1,0 +1,74 @@
+"""verl's FSDP engine, specialised for LoRA: a bfloat16 base under an fp32 adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import fully_shard
+from verl.utils.device import get_device_name, get_torch_device, set_expandable_segments
+from verl.workers.config.optimizer import build_optimizer
+from verl.workers.engine import EngineRegistry, FSDPEngine
+
+from flash.backends.launch import ENGINE_VENDOR
+from flash.models.adapted import AdaptedModel, load_base
+from flash.training.job import Job
+from flash.training.learner import Learner
+from flash.training.ranks import Ranks
+
+
+@EngineRegistry.register("language_model", "fsdp2", get_device_name(), vendor=ENGINE_VENDOR)
+class LoraEngine(FSDPEngine):
+    """verl's stock engine casts the adapter to the base's dtype, where small updates round away."""
+
+    job: Job
+
+    def initialize(self) -> None:
+        job, self._device = self.job, torch.device(get_device_name())
+        # Passes differ in size, which would otherwise fragment the allocator's cache.
+        set_expandable_segments(True)
+        shards = job.plan["shard_trainer"]
+        base = load_base(
+            Path(self.model_config.local_path),
+            torch.bfloat16,
+            self.model_config.trust_remote_code,
+            None if shards else self._device,
+        )
+        self.model = AdaptedModel(base, job.adapter, job.config.train.seed, job.config.model)
+        self.module = base
+        if shards:
+            self._shard(base)
+        self.optimizer = build_optimizer(self.model.weights.values(), self.optimizer_config)
+        ranks = Ranks(self.get_data_parallel_rank(), self.get_data_parallel_size())
+        with self.on_device():
+            self.learner = Learner(job, self.model, self.optimizer, ranks)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Afterwards, gives back the memory that a sleeping engine will want."""
+        if self.is_param_offload_enabled:
+            self._move_base(self._device)
+        yield
+        if self.is_param_offload_enabled:
+            self._move_base(torch.device("cpu"))
+        if self.job.plan["engine_mode"] == "sleep":
+            get_torch_device().empty_cache()
+
+    def _shard(self, base: Any) -> None:
+        """Only frozen weights are sharded. Every rank keeps the whole adapter."""
+        adapter = set(self.model.weights.values())
+        for layer in base.modules():
+            if type(layer).__name__ in base._no_split_modules:
+                fully_shard(
+                    layer, mesh=self.device_mesh, reshard_after_forward=True, ignored_params=adapter
+                )
+        base.to(self._device)
+
+    def _move_base(self, device: torch.device) -> None:
+        frozen = [weight for weight in self.module.parameters() if not weight.requires_grad]
+        if not hasattr(self, "_host_copies"):
+            # They never change, so one copy serves the whole run and nothing is copied back.
+            self._host_copies = [weight.data.cpu() for weight in frozen]
+        for weight, on_host in zip(frozen, self._host_copies, strict=True):
+            weight.data = on_host.to(device)

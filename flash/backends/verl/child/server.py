@@ -1,0 +1,93 @@
+"""verl's vLLM server, made to take a whole step in one call and never to sample the base model."""
+
+import argparse
+import asyncio
+from typing import Any
+from uuid import uuid4
+
+import ray
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from flash.backends.verl.child.vllm_worker import LoraLoader, lora_request
+from flash.errors import RunError
+from flash.training.backend import Generated, Sampling
+
+
+class LoraServer(vLLMHttpServer):
+    _adapter_version: int | None = None
+
+    async def launch_server(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            await super().launch_server(*args, **kwargs)
+        except SystemExit as refusal:
+            cause = refusal.__context__ or "an argument is unknown"
+            raise RunError(
+                f"vLLM refused its arguments: {cause}. Check verl_overrides and the engine keys."
+            ) from None
+
+    async def run_server(self, args: argparse.Namespace) -> None:
+        """Starts the engine alone. verl would add an HTTP API, open to the network, unused."""
+        # verl overwrites this one with its own choice.
+        args.max_lora_rank = self.config.engine_kwargs["vllm"]["max_lora_rank"]
+        usage = UsageContext.OPENAI_API_SERVER
+        config = AsyncEngineArgs.from_cli_args(args).create_engine_config(usage_context=usage)
+        self.engine = AsyncLLM.from_vllm_config(
+            config, usage_context=usage, disable_log_stats=args.disable_log_stats
+        )
+        vocab_size = len(self.model_config.tokenizer)
+        await self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
+        self._server_port = 0
+
+    async def load_adapter(self, folder: str, version: int) -> None:
+        self._adapter_version = None
+        unused = await self.engine.collective_rpc("replace_adapter", args=(folder,))
+        if any(unused):
+            raise RunError(
+                f"vLLM has no place for the adapter's {max(unused)[0]}, and would sample without "
+                "it. Leave that layer out of lora.targets."
+            )
+        if not await self.engine.reset_prefix_cache():
+            raise RunError("vLLM kept cached prompts that the previous adapter had computed.")
+        self._lora, self._adapter_version = lora_request(folder), version
+
+    async def generate_batch(
+        self, prompts: list[list[int]], sampling: Sampling, version: int
+    ) -> list[Generated]:
+        if version != self._adapter_version:
+            raise RunError(f"vLLM holds adapter {self._adapter_version} instead of {version}.")
+        params = SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
+            stop=sampling.stop,
+            stop_token_ids=sampling.end_tokens,
+            detokenize=bool(sampling.stop),
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        return await asyncio.gather(*(self._generate_one(prompt, params) for prompt in prompts))
+
+    async def _generate_one(self, prompt: list[int], params: SamplingParams) -> Generated:
+        stream = self.engine.generate(
+            {"prompt_token_ids": prompt}, params, uuid4().hex, lora_request=self._lora
+        )
+        (output,) = [result async for result in stream][-1].outputs
+        if output.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM gave up on a completion ({output.finish_reason}).")
+        flat, tokens = output.logprobs, list(output.token_ids)
+        return Generated(tokens, [flat.logprobs[i] for i in flat.start_indices[: len(tokens)]])
+
+    def _get_worker_extension_cls(self) -> str:
+        return f"{LoraLoader.__module__}.{LoraLoader.__name__}"
+
+
+class LoraReplica(vLLMReplica):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.server_class = ray.remote(LoraServer)

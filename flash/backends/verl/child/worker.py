@@ -1,0 +1,45 @@
+"""verl's actor worker, with the calls that Flash's loop makes. One runs on each GPU."""
+
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+from verl.single_controller.base.decorator import Dispatch, register
+from verl.utils.distributed import initialize_global_process_group_ray
+from verl.workers.config import TrainingWorkerConfig
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+
+from flash.backends.verl.child.engine import LoraEngine
+from flash.training.backend import TrainSequence
+from flash.training.job import Job
+
+
+class LoraWorker(ActorRolloutRefWorker):
+    def __init__(self, config: DictConfig, job: Job) -> None:
+        super().__init__(config, role="actor")
+        self._job = job
+
+    def actor_worker_cls(self, config: TrainingWorkerConfig) -> TrainingWorker:
+        """verl calls this, from init_model, to build the worker that holds the engine."""
+        # verl's own call leaves out the timeout.
+        initialize_global_process_group_ray(timeout_second=self.config.nccl_timeout)
+        worker = TrainingWorker(config)
+        assert isinstance(worker.engine, LoraEngine)
+        self._engine = worker.engine
+        self._engine.job = self._job
+        return worker
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        with self._engine.on_device():
+            return self._engine.learner.update(batches, learning_rate)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def export_adapter(self, folder: Path) -> None:
+        if self.rank == 0:
+            self._engine.model.save(folder, torch.bfloat16)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save(self, folder: Path) -> None:
+        if self.rank == 0:
+            self._engine.learner.save(folder)

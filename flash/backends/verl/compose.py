@@ -1,0 +1,18 @@
+"""Composes overrides with verl's own YAML files. That takes Hydra alone, and no import of verl."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import hydra
+from omegaconf import DictConfig
+
+
+def verl_config_folder() -> Path | None:
+    spec = find_spec("verl")
+    return Path(spec.origin).parent / "trainer" / "config" if spec and spec.origin else None
+
+
+def compose(overrides: Sequence[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(verl_config_folder()), version_base=None):
+        return hydra.compose("ppo_trainer", list(overrides))

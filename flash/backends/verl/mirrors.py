@@ -1,0 +1,76 @@
+"""verl keys that say the same as a Flash key.
+
+One table serves both directions: Flash's value is written to verl's key, and a raw override of
+verl's key is read back, so that validation and the memory plan see it too.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Mirror:
+    flash_key: str
+    verl_values: dict[Any, Any] = field(default_factory=dict)
+    """Where verl spells a value differently."""
+    is_new: bool = False
+
+    def to_verl(self, value: Any) -> Any:
+        return self.verl_values.get(value, value)
+
+    def to_flash(self, value: Any) -> Any:
+        return next((ours for ours, theirs in self.verl_values.items() if theirs == value), value)
+
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
+VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
+_AGGREGATIONS = {
+    "token": "token-mean",
+    "sequence": "seq-mean-token-mean",
+    "constant": "seq-mean-token-sum-norm",
+}
+MIRRORS = {
+    "data.train_batch_size": Mirror("rollout.prompts_per_step"),
+    "data.max_prompt_length": Mirror("rollout.max_prompt_tokens"),
+    "data.max_response_length": Mirror("rollout.max_completion_tokens"),
+    "trainer.total_training_steps": Mirror("train.steps"),
+    "trainer.save_freq": Mirror("train.save_every", {0: -1}),
+    "trainer.test_freq": Mirror("train.eval_every", {0: -1}),
+    "trainer.n_gpus_per_node": Mirror("worker.gpus"),
+    f"{MODEL}.trust_remote_code": Mirror("trust_remote_code"),
+    f"{MODEL}.lora_rank": Mirror("lora.rank"),
+    f"{MODEL}.lora_alpha": Mirror("lora.alpha"),
+    f"{MODEL}.enable_gradient_checkpointing": Mirror("engine.gradient_checkpointing"),
+    f"{MODEL}.use_remove_padding": Mirror("engine.packing"),
+    f"{ACTOR}.optim.lr": Mirror("train.learning_rate"),
+    f"{ACTOR}.optim.lr_warmup_steps": Mirror("train.warmup_steps"),
+    f"{ACTOR}.optim.weight_decay": Mirror("train.weight_decay"),
+    f"{ACTOR}.optim.clip_grad": Mirror("train.max_grad_norm"),
+    f"{ACTOR}.loss_agg_mode": Mirror("grpo.aggregation", _AGGREGATIONS),
+    f"{ACTOR}.clip_ratio_low": Mirror("grpo.clip_low"),
+    f"{ACTOR}.clip_ratio_high": Mirror("grpo.clip_high"),
+    f"{ACTOR}.kl_loss_coef": Mirror("grpo.kl_coef"),
+    f"{ACTOR}.entropy_coeff": Mirror("grpo.entropy_coef"),
+    f"{ACTOR}.ppo_max_token_len_per_gpu": Mirror("engine.micro_batch_tokens"),
+    f"{ACTOR}.fsdp_config.param_offload": Mirror("engine.offload_trainer"),
+    f"{ROLLOUT}.n": Mirror("rollout.group_size"),
+    f"{ROLLOUT}.temperature": Mirror("rollout.temperature"),
+    f"{ROLLOUT}.top_p": Mirror("rollout.top_p"),
+    f"{ROLLOUT}.top_k": Mirror("rollout.top_k", {None: -1}),
+    f"{ROLLOUT}.seed": Mirror("train.seed"),
+    f"{ROLLOUT}.max_num_seqs": Mirror("engine.max_num_seqs"),
+    f"{ROLLOUT}.max_model_len": Mirror("engine.max_model_len"),
+    f"{ROLLOUT}.gpu_memory_utilization": Mirror("engine.gpu_memory_utilization"),
+    f"{ROLLOUT}.free_cache_engine": Mirror(
+        "engine.engine_mode", {"sleep": True, "resident": False}
+    ),
+    f"{ROLLOUT}.tensor_model_parallel_size": Mirror("engine.tensor_parallel_size"),
+    f"{ROLLOUT}.enforce_eager": Mirror("engine.enforce_eager"),
+    f"{ROLLOUT}.enable_prefix_caching": Mirror("engine.prefix_caching"),
+    f"{ROLLOUT}.agent.num_workers": Mirror("engine.agent_loop_workers"),
+    f"{VLLM}.kv_cache_dtype": Mirror("engine.kv_cache_dtype", is_new=True),
+    f"{VLLM}.kv_cache_memory_bytes": Mirror("engine.kv_cache_memory_bytes", is_new=True),
+    f"{VLLM}.max_lora_rank": Mirror("engine.max_lora_rank", is_new=True),
+    f"{VLLM}.attention_backend": Mirror("engine.attention_backend", {"auto": None}, is_new=True),
+    "ray_kwargs.ray_init.num_cpus": Mirror("engine.ray_cpus"),
+}

@@ -1,0 +1,87 @@
+"""What Flash tells verl, as one nested mapping."""
+
+from math import ceil
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from flash.backends.verl.hydra_strings import New
+from flash.backends.verl.mirrors import MIRRORS
+from flash.config.schema import RunConfig
+from flash.models.adapter_spec import AdapterSpec
+from flash.plan.memory import PREFILL_TOKENS
+from flash.plan.settings import Plan
+
+# Compiling kernels on first use can outlast NCCL's ten minutes while other ranks wait.
+NCCL_TIMEOUT_SECONDS = 3600
+# Ray's default is a third of host memory. Only token ids pass through it.
+RAY_OBJECT_STORE_BYTES = 1 << 30
+
+
+def verl_settings(
+    config: RunConfig, plan: Plan, model_folder: Path, adapter: AdapterSpec, steps: int
+) -> dict[str, Any]:
+    grpo, rollout = config.grpo, config.rollout
+    derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()} | {
+        "train.steps": steps,
+        "lora.rank": adapter.rank,
+        "lora.alpha": adapter.alpha,
+        "rollout.max_prompt_tokens": min(
+            rollout.max_prompt_tokens, plan["max_model_len"] - rollout.max_completion_tokens
+        ),
+    }
+    mirrored = {}
+    for key, mirror in MIRRORS.items():
+        name = mirror.flash_key
+        value = mirror.to_verl(derived[name] if name in derived else attrgetter(name)(config))
+        if value is not None:
+            mirrored[key] = New(value) if mirror.is_new else value
+    return mirrored | {
+        "algorithm": {
+            "adv_estimator": "grpo",
+            "norm_adv_by_std_in_grpo": grpo.advantage_scale != "none",
+        },
+        "actor_rollout_ref": {
+            "nccl_timeout": NCCL_TIMEOUT_SECONDS,
+            "model": {
+                "path": str(model_folder),
+                "target_modules": adapter.targets,
+                "lora_adapter_path": adapter.init_from,
+            },
+            "actor": {
+                "strategy": "fsdp2",
+                "ppo_mini_batch_size": ceil(rollout.prompts_per_step / grpo.updates_per_step),
+                "use_dynamic_bsz": True,
+                "use_kl_loss": grpo.kl_coef > 0,
+                "policy_loss": {"loss_mode": "gspo" if grpo.variant == "gspo" else "vanilla"},
+                "ulysses_sequence_parallel_size": 1,
+                "fsdp_config": {"model_dtype": "bf16"},
+                "optim": {"override_optimizer_config": New({"fused": True})},
+            },
+            "rollout": {
+                "name": "vllm",
+                # verl's default is random weights, to be overwritten by a full sync.
+                "load_format": "auto",
+                "logprobs_mode": "raw_logprobs",
+                "max_num_batched_tokens": max(PREFILL_TOKENS, plan["max_num_seqs"]),
+                "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
+                "engine_kwargs": {"vllm": New(_vllm_arguments(plan))},
+            },
+        },
+        "ray_kwargs": {"ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES})},
+    }
+
+
+def _vllm_arguments(plan: Plan) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        # One GPU needs no worker process beside the engine's own.
+        "distributed_executor_backend": "uni" if plan["tensor_parallel_size"] == 1 else "mp",
+        # Nearly all the time is decoding, which graphs speed up without a torch.compile first.
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    }
+    if "vision_attention_backend" in plan.settings:
+        # Prompts are text, and the image cache does not survive a sleep.
+        arguments |= {"language_model_only": True, "mm_processor_cache_gb": 0}
+        if plan["vision_attention_backend"] != "auto":
+            arguments["mm_encoder_attn_backend"] = plan["vision_attention_backend"]
+    return arguments

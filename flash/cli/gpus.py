@@ -1,0 +1,33 @@
+"""`flash gpus`."""
+
+from typing import Any
+
+from flash.cli.output import print_json, say, table
+from flash.plan.gpus import CATALOGUE, Gpu
+from flash.plan.rules import why_no_fp8
+from flash.plan.settings import gib
+from flash.workers.machine import local_gpus
+
+
+def show_gpus(as_json: bool) -> None:
+    local, listed = local_gpus(), list(CATALOGUE.values())
+    if as_json:
+        print_json({"local": list(map(_as_json, local)), "catalogue": list(map(_as_json, listed))})
+        return
+    for index, gpu in enumerate(local):
+        say(
+            f"GPU {index}: {gpu.name}, {gib(gpu.memory_bytes)} with {gib(gpu.used_bytes)} in use, "
+            f"compute capability {gpu.capability_text}"
+        )
+    if not local:
+        say("This machine has no NVIDIA GPU, so runs use the embedded backend.")
+    say()
+    rows = (
+        (g.key, g.name, gib(g.memory_bytes), g.capability_text, "no" if why_no_fp8(g) else "yes")
+        for g in listed
+    )
+    table(rows, ("--gpu", "Card", "Memory", "Compute", "fp8 cache"))
+
+
+def _as_json(gpu: Gpu) -> dict[str, Any]:
+    return vars(gpu) | {"capability": gpu.capability_text, "fp8": not why_no_fp8(gpu)}

@@ -1,0 +1,74 @@
+"""Everything printed passes through here, so that users' text stays text and secrets stay out."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from textwrap import indent, wrap
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from flash.runs.redact import redact, redact_values
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(_safe(text), style=style)
+
+
+def warn(text: str) -> None:
+    errors.print(_safe(f"warning: {text}"), style="yellow")
+
+
+def complain(text: str) -> None:
+    errors.print(_safe(text), style="red")
+
+
+def quote_block(text: str) -> None:
+    say(indent(text, "  | ", lambda _: True), "dim")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(redact_values(value), indent=2))
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    """Aligned columns. Nothing is cut; in a terminal, the last column wraps under itself."""
+    lines = [[_safe(str(cell)) for cell in row] for row in ([header] if header else []) + [*rows]]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
+    for number, (*cells, last) in enumerate(lines):
+        start = "".join(c + " " * (w - cell_len(c)) for c, w in zip(cells, widths, strict=False))
+        room = console.width - cell_len(start)
+        if console.is_terminal and room > 24:
+            pieces = wrap(last, room, break_long_words=False, break_on_hyphens=False)
+            last = ("\n" + " " * cell_len(start)).join(pieces)
+        say((start + last).rstrip(), "bold" if header and number == 0 else None)
+
+
+def short_path(path: Path | str) -> str:
+    """Relative to the current folder if it is inside, and ready to paste into a shell."""
+    path = Path(path)
+    is_inside = path.is_relative_to(Path.cwd())
+    return shlex.quote(str(path.relative_to(Path.cwd()) if is_inside else path))
+
+
+def number(value: float | None) -> str:
+    return "n/a" if value is None else f"{round(value, 3) + 0.0:.3f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def _safe(text: str) -> str:
+    """Control characters, with which a completion could drive the terminal, are spelt out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], redact(text))

@@ -1,0 +1,69 @@
+"""A run's progress: a live bar in a terminal, and plain lines anywhere else."""
+
+from collections import deque
+from statistics import fmean
+from typing import Self
+
+from rich import progress as bars
+
+from flash.cli.output import console, duration, number, say, warn
+from flash.runs.jsonl import Record
+
+RECENT_STEPS = 10
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._seconds: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._phases: set[str] = set()
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=12),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting", total=steps, status="")
+        self._is_live = console.is_interactive
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def observe(self, record: Record) -> None:
+        if record["event"] == "warning":
+            warn(record["message"])
+        elif record["event"] == "phase":
+            self._phase(record["message"])
+        elif record["event"] == "metrics" and "loss" in record:
+            self._step(record)
+        elif record["event"] == "metrics":
+            say(f"held-out reward at step {record['step']}: {number(record['eval_reward'])}")
+
+    def _phase(self, name: str) -> None:
+        self._bar.update(self._task, description=name)
+        if not self._is_live and name not in self._phases:
+            say(f"{name}...")
+        self._phases.add(name)
+
+    def _step(self, line: Record) -> None:
+        step, seconds = line["step"], line["step_seconds"]
+        if step == 2:
+            self._seconds.clear()  # The first step also warms up.
+        self._seconds.append(seconds)
+        left = duration((self._steps - step) * fmean(self._seconds))
+        status = (
+            f"{step}/{self._steps}  reward {number(line['reward'])}  {seconds:.1f} s/step  "
+            f"{line['tokens'] / seconds:,.0f} tok/s  {left} left"
+        )
+        self._bar.update(self._task, completed=step, status=status)
+        if not self._is_live:
+            say(f"step {status}")

@@ -1,0 +1,76 @@
+"""`flash runs`."""
+
+from datetime import datetime
+from pathlib import Path
+
+from flash.cli.output import number, print_json, say, short_path, table
+from flash.config.paths import RUNS_FOLDER
+from flash.errors import InputError
+from flash.runs.catalog import find_run, list_runs, summarize
+from flash.runs.jsonl import Record
+
+
+def show_runs(folder: Path | None, as_json: bool) -> None:
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name the one that holds your runs.")
+    runs = list_runs(folder or RUNS_FOLDER)
+    if as_json:
+        print_json(runs)
+    elif runs:
+        table(map(_row, runs), ("Run", "State", "Steps", "Held-out", "Started", "Model"))
+    else:
+        say(f"There are no runs in {short_path(folder or RUNS_FOLDER)}.")
+
+
+def show_run(name: str | None, as_json: bool) -> None:
+    run = summarize(find_run(name))
+    if as_json:
+        print_json(run)
+        return
+    say(f"{run['name']}: {run['state']}", "bold")
+    rows = [
+        ("Training", f"{run['algorithm']} of {run['model']}, on the {run['backend']} backend"),
+        ("Started", _started(run)),
+        ("Steps", f"{run['step']} of {run['steps']}"),
+    ]
+    if last := run["last_step"]:
+        rows.append(("Step time", f"{run['median_step_seconds']:.2f} s (median)"))
+        rows.append(("Last step", f"reward {number(last['reward'])}"))
+    rows += [
+        ("Checkpoints", ", ".join(f"step-{step}" for step in run["checkpoints"]) or "none"),
+        ("Adapter", short_path(run["adapter"]) if run["adapter"] else "none"),
+        ("Log", short_path(run["log"])),
+    ]
+    table(rows)
+    print_evaluations(run["evaluations"])
+    for warning in run["warnings"]:
+        say(f"warning: {warning}", "yellow")
+    if run.get("error"):
+        say(f"error: {run['error']}", "red")
+
+
+def print_evaluations(evaluations: list[Record]) -> None:
+    if not evaluations:
+        return
+    first, last = evaluations[0], evaluations[-1]
+    say(f"Held-out reward: {_change(evaluations, 'eval_reward')}", "bold")
+    parts = dict.fromkeys(key for key in first | last if key.startswith("eval_reward/"))
+    table((f"  {key.partition('/')[2]}", _change(evaluations, key)) for key in parts)
+
+
+def _change(evaluations: list[Record], key: str) -> str:
+    before, after = (number(line.get(key)) for line in (evaluations[0], evaluations[-1]))
+    return f"{before} before" + f", {after} after" * (len(evaluations) > 1)
+
+
+def _row(run: Record) -> tuple[str, ...]:
+    if run["state"] == "unreadable":
+        return (run["name"], run["state"], "", "", "", run["error"])
+    scores = [number(line["eval_reward"]) for line in run["evaluations"]]
+    held_out = " -> ".join(scores[:1] + scores[1:][-1:])
+    steps = f"{run['step']}/{run['steps']}"
+    return (run["name"], run["state"], steps, held_out, _started(run), Path(run["model"]).name)
+
+
+def _started(run: Record) -> str:
+    return f"{datetime.fromisoformat(run['created']).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,276 @@
+"""Every config key. docs/config.md is generated from these classes and their docstrings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+Algorithm = Literal["grpo"]
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Int = Annotated[int, BeforeValidator(_not_a_bool)]
+Float = Annotated[float, BeforeValidator(_not_a_bool)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class DataConfig(Section):
+    """The rows to learn from, and how a row becomes a prompt."""
+
+    train: Text
+    """A JSONL or JSON file, or the name of a Hub dataset."""
+    eval: Text | None = None
+    """Held-out rows, measured before, during and after training."""
+    subset: Text | None = None
+    """The configuration of a Hub dataset, such as `main`."""
+    split: Text = "train"
+    """The split that a Hub dataset in `train` is read from."""
+    eval_split: Text = "test"
+    """The split that a Hub dataset in `eval` is read from."""
+    prompt_column: Text | None = None
+    """The column with the prompt. Unset: `prompt`, `messages`, `question` or `input`."""
+    system_prompt: Text | None = None
+    """Put before every conversation that has no system message of its own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Passed to the model's chat template, such as `{enable_thinking: false}`."""
+
+
+class LoraConfig(Section):
+    """The adapter. With `init_from`, rank, alpha and targets come from the earlier adapter."""
+
+    rank: Int = Field(16, ge=1, le=512)
+    """The adapter's rank."""
+    alpha: Int = Field(32, ge=1)
+    """The update is scaled by alpha / rank."""
+    targets: Texts = Field(["all-linear"], min_length=1)
+    """Layers to adapt, such as `[q_proj, v_proj]`. `all-linear` is every linear layer of the
+    language model except its output head, expert routers and routed experts."""
+    init_from: Text | None = None
+    """Start from this run, checkpoint (`RUN/step-N`) or PEFT adapter folder."""
+
+
+class TrainConfig(Section):
+    """How long to train, and the optimizer (AdamW)."""
+
+    steps: Int | None = Field(None, ge=1)
+    """How many steps to take, passing over the data as often as needed. Wins over `epochs`."""
+    epochs: Int = Field(1, ge=1)
+    """How many passes over the data to make when `steps` is unset."""
+    learning_rate: Float = Field(5e-5, gt=0, le=1)
+    """The peak learning rate. LoRA wants about ten times that of full fine-tuning."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: Int = Field(0, ge=0)
+    """Steps over which the learning rate climbs to its peak."""
+    weight_decay: Float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: Float = Field(1.0, gt=0)
+    """Gradients are scaled down to this norm."""
+    batch_size: Int = Field(32, ge=1)
+    """Reserved for SFT. GRPO's batch is set under `rollout`."""
+    max_tokens: Int = Field(2048, ge=2)
+    """Reserved for SFT. GRPO's lengths are set under `rollout`."""
+    seed: Int = Field(0, ge=0, lt=2**31)
+    """Seeds the adapter's first weights, the order of the data, and sampling."""
+    save_every: Int = Field(20, ge=0)
+    """Steps between checkpoints. The last step is always saved; 0 saves no others."""
+    eval_every: Int = Field(20, ge=0)
+    """Steps between evaluations. 0 evaluates only before and after training."""
+
+
+class RolloutConfig(Section):
+    """What each step samples."""
+
+    prompts_per_step: Int = Field(16, ge=1)
+    """Prompts in one step."""
+    group_size: Int = Field(8, ge=1)
+    """Completions for each prompt. GRPO compares them, so it needs at least 2."""
+    max_prompt_tokens: Int = Field(512, ge=1)
+    """Rows with longer prompts are dropped and counted, never cut."""
+    max_completion_tokens: Int = Field(256, ge=1)
+    """A completion is cut off here."""
+    temperature: Float = Field(1.0, ge=0.01)
+    """The sampling temperature. The loss uses the same one."""
+    top_p: Float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: Int | None = Field(None, ge=1)
+    """Sample from this many of the likeliest tokens."""
+    stop: Texts = []
+    """A completion ends with the first of these strings, which stays in its text."""
+
+
+class GrpoConfig(Section):
+    """The loss. `variant` fills in whichever of the next four keys are unset."""
+
+    variant: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "dapo"
+    """Which published loss to use. `gspo` also takes one probability ratio per completion."""
+    aggregation: Literal["sequence", "token", "constant"] | None = None
+    """Average within each completion and then over completions (`sequence`), over all tokens
+    (`token`), or divide by completions x `max_completion_tokens` (`constant`)."""
+    advantage_scale: Literal["group", "batch", "none"] | None = None
+    """Divide advantages by the standard deviation of the group's rewards, the step's, or not."""
+    clip_low: Float | None = Field(None, gt=0, lt=1)
+    """The probability ratio is clipped below at 1 - clip_low."""
+    clip_high: Float | None = Field(None, gt=0)
+    """The probability ratio is clipped above at 1 + clip_high."""
+    updates_per_step: Int = Field(1, ge=1)
+    """Split a step's prompts over this many optimizer updates. Clipping acts from the second."""
+    kl_coef: Float = Field(0.0, ge=0)
+    """The weight of the KL penalty against the policy that the run started from."""
+    entropy_coef: Float = Field(0.0, ge=0)
+    """The weight of a bonus for entropy."""
+    mask_truncated: bool = False
+    """Leave completions that hit the token limit out of the loss. They stay in the baseline."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_variant(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        preset = VARIANTS.get(str(values.get("variant", "dapo")), {})
+        return values | {key: value for key, value in preset.items() if values.get(key) is None}
+
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    name: {"aggregation": aggregation, "advantage_scale": scale, "clip_low": low, "clip_high": high}
+    for name, aggregation, scale, low, high in (
+        ("grpo", "sequence", "group", 0.2, 0.2),
+        ("dr_grpo", "constant", "none", 0.2, 0.2),
+        ("dapo", "token", "group", 0.2, 0.28),
+        ("gspo", "sequence", "group", 3e-4, 4e-4),
+    )
+}
+
+
+class RewardConfig(Section):
+    """How the environment's reward is run."""
+
+    timeout_seconds: Float = Field(60.0, gt=0, le=86_400)
+    """A reward that takes longer over one completion is ended, and counts as an error."""
+
+
+class EvalConfig(Section):
+    """How `data.eval` is measured."""
+
+    max_rows: Int | None = Field(None, ge=1)
+    """Use only this many rows, from the top."""
+    temperature: Float = Field(0.0, ge=0)
+    """0 takes the likeliest token each time. Otherwise `rollout`'s other settings apply."""
+
+
+class TeacherConfig(Section):
+    """Reserved for on-policy distillation."""
+
+    model: Text | None = None
+    """The teacher's Hub name or folder."""
+
+
+class WorkerConfig(Section):
+    """Where the run executes."""
+
+    backend: Literal["auto", "verl", "embedded"] = "auto"
+    """`auto` is verl on an NVIDIA GPU, and the embedded backend elsewhere."""
+    gpu: Text | None = None
+    """A card from `flash gpus` to plan for. Unset: the one in this machine."""
+    gpus: Int = Field(1, ge=1, le=1024)
+    """How many GPUs of this machine to use."""
+
+
+class EngineConfig(Section):
+    """Pins. An unset key is derived; `flash plan` shows its value and the reason."""
+
+    max_num_seqs: Int | None = Field(None, ge=1)
+    """Sequences that one engine generates at once."""
+    max_model_len: Int | None = Field(None, ge=2)
+    """The engine's context length, in tokens."""
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8"] | None = None
+    """The KV cache's number format. `auto` is vLLM's word for the model's own, bfloat16."""
+    kv_cache_memory_bytes: Int | None = Field(None, ge=1)
+    """The size of the KV cache on each GPU."""
+    gpu_memory_utilization: Float | None = Field(None, gt=0, le=1)
+    """The share of each GPU that the engine may take, cache included."""
+    engine_mode: Literal["resident", "sleep"] | None = None
+    """Whether the engine keeps its memory during the update."""
+    offload_trainer: bool | None = None
+    """Move the trainer's base weights to host memory during generation. Needs `sleep`."""
+    tensor_parallel_size: Int | None = Field(None, ge=1)
+    """GPUs that share one engine."""
+    shard_trainer: bool | None = None
+    """Split the trainer's base weights over the GPUs."""
+    micro_batch_tokens: Int | None = Field(None, ge=2)
+    """Tokens in one forward and backward pass. The gradient does not depend on it."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass to save memory."""
+    packing: bool | None = None
+    """Join sequences end to end in the update, instead of padding them."""
+    max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] | None = None
+    """The rank that the engine reserves room for."""
+    enforce_eager: bool | None = None
+    """Generate without CUDA graphs."""
+    attention_backend: Text | None = None
+    """vLLM's attention backend, such as `FLASH_ATTN`, `FLASHINFER` or `TRITON_ATTN`."""
+    vision_attention_backend: Text | None = None
+    """vLLM's attention backend for a vision tower."""
+    prefix_caching: bool | None = None
+    """Compute a prompt once for its whole group."""
+    agent_loop_workers: Int | None = Field(None, ge=1)
+    """Processes that run the environment."""
+    ray_cpus: Int | None = Field(None, ge=1)
+    """CPUs that Ray is told it has."""
+    device: Literal["cpu", "mps", "cuda"] | None = None
+    """The embedded backend's device."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The embedded backend's format for base weights. The adapter is always float32."""
+
+
+class RunConfig(Section):
+    """One run."""
+
+    model: Text
+    """A Hub name, or a folder in Hugging Face's layout."""
+    trust_remote_code: bool = False
+    """Allow the model's own Python code to run."""
+    environment: Text | None = None
+    """The reward, which GRPO needs: `file.py`, `file.py:function`, or the built-in `gsm8k`."""
+    output: Text | None = None
+    """The run directory, which must be new or empty. Unset: a new one under `./runs`."""
+    verl_overrides: Texts = []
+    """Raw Hydra strings, applied last and checked against verl's config."""
+    data: DataConfig
+    lora: LoraConfig = LoraConfig()
+    train: TrainConfig = TrainConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    reward: RewardConfig = RewardConfig()
+    eval: EvalConfig = EvalConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    worker: WorkerConfig = WorkerConfig()
+    engine: EngineConfig = EngineConfig()
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in RunConfig.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+KEYS = {name: field for name, field in RunConfig.model_fields.items() if name not in SECTIONS} | {
+    f"{section}.{name}": field
+    for section, model in SECTIONS.items()
+    for name, field in model.model_fields.items()
+}
+"""Every key that holds a value, by its dotted name."""

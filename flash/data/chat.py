@@ -1,0 +1,46 @@
+"""Renders conversations to tokens, and sampled tokens back to text."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from flash.data.prompts import Message, message_text
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._template_kwargs = template_kwargs or {}
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def render_prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        """A model without a template gets the turns' text alone."""
+        if not self.has_template:
+            return "\n\n".join(map(message_text, messages))
+        options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
+        return str(self.tokenizer.apply_chat_template(messages, **self._template_kwargs | options))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # A template writes its own special tokens.
+        encoded = self.tokenizer(
+            texts, add_special_tokens=not self.has_template, return_attention_mask=False
+        )
+        return list(encoded["input_ids"])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def cut_at_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> tuple[int, str, bool]:
+        """The tokens and text up to the end of the first stop string, and whether there was one."""
+        text = self.decode(tokens)
+        ends = [text.index(string) + len(string) for string in stop if string in text]
+        if not ends:
+            return len(tokens), text, False
+        text = text[: min(ends)]
+        length = bisect_left(
+            range(len(tokens)), True, key=lambda n: self.decode(tokens[:n]).startswith(text)
+        )
+        return length, text, True

@@ -1,0 +1,1 @@
+"""Rewards: loading the user's function and running it in worker processes."""

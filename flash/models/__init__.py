@@ -1,0 +1,1 @@
+"""Hugging Face models and PEFT adapters: finding, inspecting, loading and saving them."""

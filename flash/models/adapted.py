@@ -1,0 +1,106 @@
+"""A frozen base model with a trainable fp32 LoRA adapter, loaded the same way on both backends."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from flash.errors import RunError
+from flash.models.adapter_spec import WEIGHTS_FILE, AdapterSpec
+from flash.models.shape import model_class
+
+
+def load_base(
+    folder: Path, dtype: torch.dtype, trust_remote_code: bool, device: torch.device | None = None
+) -> Any:
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    model, report = model_class(config).from_pretrained(
+        folder,
+        dtype=dtype,
+        device_map=device,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise RunError(
+            f"{folder} has no weights for {missing[0]} and {len(missing) - 1} more, which "
+            "transformers would fill at random. Name a complete causal language model."
+        )
+    return model
+
+
+class AdaptedModel:
+    def __init__(self, base: Any, spec: AdapterSpec, seed: int, base_name: str) -> None:
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=spec.rank, lora_alpha=spec.alpha, target_modules=spec.targets
+        )
+        wrapped = peft.get_peft_model(base, config)
+        self.module = base
+        self._config = copy.deepcopy(wrapped.peft_config["default"])
+        self._config.base_model_name_or_path = base_name
+        self._config.inference_mode = True
+        self._config.target_modules = spec.targets
+        self.weights: dict[str, nn.Parameter] = {
+            name.replace(".default.", "."): parameter
+            for name, parameter in wrapped.named_parameters()
+            if parameter.requires_grad
+        }
+        """By their names in a PEFT file."""
+        if sum(weight.numel() for weight in self.weights.values()) != spec.parameters:
+            raise RunError("peft adapted other layers than planned. Name them in lora.targets.")
+        if spec.init_from:
+            self.assign(load_file(Path(spec.init_from, WEIGHTS_FILE)))
+        for module in base.modules():
+            _make_repeatable(module)
+            if isinstance(module, LoraLayer):
+                # Autocast lowers the adapter instead, which spares an fp32 copy of each input.
+                module.cast_input_dtype_enabled = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.weights.values())).device
+
+    def autocast(self) -> torch.autocast:
+        is_bf16 = self.module.get_input_embeddings().weight.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: weight.detach().clone() for name, weight in self.weights.items()}
+
+    @torch.no_grad()
+    def assign(self, values: dict[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(values[name])
+
+    @torch.no_grad()
+    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """Writes an adapter that peft and vLLM load as it is."""
+        self._config.save_pretrained(str(folder))
+        # One copy off the device is much quicker than hundreds.
+        weights = self.weights.values()
+        flat = torch.cat([weight.flatten() for weight in weights]).to(dtype).cpu()
+        pieces = flat.split([weight.numel() for weight in weights])
+        tensors = {
+            name: piece.view(weight.shape)
+            for (name, weight), piece in zip(self.weights.items(), pieces, strict=True)
+        }
+        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+
+
+def _make_repeatable(module: nn.Module) -> None:
+    """Dropout would make the policy that learns differ from the one that sampled."""
+    if isinstance(module, nn.Dropout):
+        module.p = 0.0
+    for name, value in vars(module).items():
+        if isinstance(value, float) and (
+            "dropout" in name or name in ("layerdrop", "jitter_noise")
+        ):
+            setattr(module, name, 0.0)

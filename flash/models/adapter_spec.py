@@ -1,0 +1,16 @@
+"""What an adapter covers, and the files it is stored in."""
+
+from dataclasses import dataclass
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    rank: int
+    alpha: int
+    targets: list[str]
+    """Module name endings, as peft takes them."""
+    parameters: int
+    init_from: str | None = None

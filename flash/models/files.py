@@ -1,0 +1,74 @@
+"""Finds a model's files, on disk or on the Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from flash.errors import InputError, first_line
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken")
+
+
+def locate_model(model: str) -> Path:
+    """The folder with the model's config and tokenizer. No weights are fetched."""
+    folder = Path(model) if Path(model).is_absolute() else _download(model, _DESCRIPTION_FILES)
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"The model '{model}' has no config.json. Name a model in Hugging Face's layout; "
+            "an adapter goes in lora.init_from."
+        )
+    return folder
+
+
+def fetch_weights(model: str) -> Path:
+    """The folder with the whole model. safetensors files are preferred."""
+    for pattern in _WEIGHT_FILES:
+        is_local = Path(model).is_absolute()
+        folder = Path(model) if is_local else _download(model, [*_DESCRIPTION_FILES, pattern])
+        if any(folder.glob(pattern)):
+            return folder
+    raise InputError(f"The model '{model}' has no weights. Add its .safetensors files.")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    if not has_tokenizer(folder):
+        raise InputError(f"{folder}: has no tokenizer. Add the model's tokenizer files.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
+
+
+def end_tokens(folder: Path, tokenizer: Any) -> list[int]:
+    """Chat models often end a turn with a token that only their generation config names."""
+    found = {tokenizer.eos_token_id}
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).is_file():
+            ids = json.loads((folder / name).read_bytes()).get("eos_token_id")
+            found.update(ids if isinstance(ids, list) else [ids])
+    return sorted(found - {None})
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+    (disable_progress_bars if patterns == _DESCRIPTION_FILES else enable_progress_bars)()
+    # consolidated.* repeats the weights in another layout.
+    skipped = ["*/*", "consolidated*"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=skipped))
+    except Exception as error:  # Hub, HTTP and disk errors share no base class.
+        raise InputError(
+            f"The model '{name}' is not a folder here, and did not download from the Hub: "
+            f"{first_line(error)}\n  Check the name and the network, and 'hf auth login' if it "
+            "is gated or private."
+        ) from None

@@ -1,0 +1,122 @@
+"""Reads a model's shape from its config, by building it without weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from flash.errors import InputError, first_line
+from flash.plan.facts import ModelShape
+
+_PLAIN_ATTENTION = {"full_attention", "sliding_attention"}
+
+
+def model_class(config: Any) -> Any:
+    """The class the checkpoint was saved from, so that adapter keys are those vLLM expects."""
+    is_whole_vlm = type(config) in AutoModelForImageTextToText._model_mapping
+    return AutoModelForImageTextToText if is_whole_vlm else AutoModelForCausalLM
+
+
+def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
+    """The model on the meta device: every layer and size, and no memory."""
+    transformers.logging.set_verbosity_error()
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            skeleton = model_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each architecture checks its config in its own way.
+        needs_code = "trust_remote_code" in str(error)
+        advice = "Set trust_remote_code=true if you trust it." if needs_code else ""
+        raise InputError(
+            f"{folder}: is not a causal language model that transformers "
+            f"{transformers.__version__} can build: {first_line(error)} {advice}".strip()
+        ) from None
+    saved_as = "".join(config.architectures or ())
+    if config.is_encoder_decoder or "MaskedLM" in saved_as or "Classification" in saved_as:
+        raise InputError(f"{folder}: holds a {saved_as}. Flash trains causal language models.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{folder}: is quantized. Name the model's unquantized release.")
+    return skeleton
+
+
+def read_shape(skeleton: Any, name: str) -> ModelShape:
+    config = skeleton.config.get_text_config()
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    heads = _first(config, "num_attention_heads") or 1
+    kv_heads = _first(config, "num_key_value_heads") or heads
+    head_dim = _first(config, "head_dim") or hidden // heads
+    kv_values = 2 * kv_heads * head_dim
+    if latent := _first(config, "kv_lora_rank"):
+        # Latent attention caches one shared vector, which cannot be split between GPUs.
+        kv_values, kv_heads = latent + _first(config, "qk_rope_head_dim"), 1
+    kinds = _layer_kinds(config)
+    experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
+    return ModelShape(
+        name=name,
+        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+        vocab_size=config.vocab_size,
+        context_length=_first(config, "max_position_embeddings") or None,
+        hidden_size=hidden,
+        layers=layers,
+        attention_layers=sum("attention" in kind and "linear" not in kind for kind in kinds),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        kv_values_per_token=kv_values,
+        mlp_width=_mlp_width(config, experts),
+        state_bytes_per_layer=0 if set(kinds) <= _PLAIN_ATTENTION else _state_bytes(config),
+        experts=experts,
+        has_vision=hasattr(skeleton.config, "vision_config"),
+        packable=set(kinds) <= _PLAIN_ATTENTION and _takes_other_attention(skeleton, config),
+    )
+
+
+def _first(config: Any, *names: str) -> int:
+    """Model families name the same size differently, and a few give one per layer."""
+    for name in names:
+        if value := getattr(config, name, None):
+            return int(max(value) if isinstance(value, list | tuple) else value)
+    return 0
+
+
+def _layer_kinds(config: Any) -> list[str]:
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    if kinds:
+        return ["full_attention" if kind == "attention" else kind for kind in kinds]
+    has_attention = _first(config, "num_attention_heads")
+    return ["full_attention" if has_attention else "recurrent"] * config.num_hidden_layers
+
+
+def _mlp_width(config: Any, experts: int) -> int:
+    dense = _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+    if not experts:
+        return int(dense)
+    expert = _first(config, "moe_intermediate_size") or dense
+    active = _first(config, "num_experts_per_tok") + _first(config, "n_shared_experts")
+    # Each routed copy of a token also keeps its own input and output.
+    routed = max(1, active) * (expert + config.hidden_size // 2)
+    return int(routed + _first(config, "shared_expert_intermediate_size"))
+
+
+def _state_bytes(config: Any) -> int:
+    """A recurrent layer's fp32 state and its convolution window."""
+    if value_heads := _first(config, "linear_num_value_heads"):
+        values = value_heads * config.linear_value_head_dim
+        channels = values + 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        window = channels * (config.linear_conv_kernel_dim - 1)
+        return int(4 * values * config.linear_key_head_dim + 2 * window)
+    inner = config.hidden_size * (_first(config, "mamba_expand", "expand") or 2)
+    return int(4 * inner * (4 + _first(config, "mamba_d_state", "ssm_state_size", "state_size")))
+
+
+def _takes_other_attention(skeleton: Any, config: Any) -> bool:
+    return bool(
+        skeleton._supports_attention_backend
+        and skeleton._supports_flash_attn
+        and skeleton._supports_sdpa
+        and config is skeleton.config
+        and not getattr(config, "attn_logit_softcapping", None)
+        and not getattr(config, "kv_lora_rank", None)
+    )

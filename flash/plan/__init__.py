@@ -1,0 +1,1 @@
+"""The capability layer: model shape, GPU and workload in, settings out. Pure functions."""

@@ -1,0 +1,173 @@
+"""The ways a trainer and a vLLM engine can share GPUs, and the search for the fastest that fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil
+from typing import TypeVar
+
+from flash.config.schema import EngineConfig
+from flash.plan import memory, rules
+from flash.plan.facts import ModelShape, Workload
+from flash.plan.gpus import Gpu
+from flash.plan.memory import BF16, CUDA_PROCESS, largest
+from flash.plan.settings import Memory
+
+T = TypeVar("T")
+
+# Under this, a pass is too small to keep a GPU busy, and checkpointing a larger one is faster.
+WORTHWHILE_MICRO_BATCH = 2048
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor_parallel: int
+    offload: bool
+    fp8: bool
+    shard: bool
+    sleep: bool
+    checkpointing: bool
+    slots: int = 1
+    micro_batch_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: ModelShape
+    load: Workload
+    gpu: Gpu
+    gpus: int
+    pins: EngineConfig
+
+    def solve(self) -> Layout | None:
+        """The first layout that generates a whole step at once, or else the one that is nearest."""
+        fitting = [sized for layout in self.layouts() if (sized := self._size(layout))]
+        return max(fitting, key=lambda fit: fit.slots / self.wanted_slots(fit), default=None)
+
+    def least_memory(self) -> int:
+        return min(self.estimate(layout).peak for layout in self.layouts())
+
+    def layouts(self) -> Iterator[Layout]:
+        """Every permitted layout at its smallest, fastest first."""
+        pins = self.pins
+        sizes = [
+            n for n in range(1, self.gpus + 1) if rules.splits_evenly(self.model, self.gpus, n)
+        ]
+        for choices in product(
+            _unless_pinned(pins.tensor_parallel_size, sizes),
+            _unless_pinned(pins.offload_trainer, [False, True]),
+            [dtype == "fp8" for dtype in _unless_pinned(pins.kv_cache_dtype, ["auto", "fp8"])],
+            _unless_pinned(pins.shard_trainer, [False, True][: self.gpus]),
+            [mode == "sleep" for mode in _unless_pinned(pins.engine_mode, ["resident", "sleep"])],
+            _unless_pinned(pins.gradient_checkpointing, [False, True]),
+        ):
+            layout = Layout(*choices, slots=pins.max_num_seqs or 1)
+            if self._is_permitted(layout):
+                yield replace(layout, micro_batch_tokens=self._least_micro_batch(layout))
+
+    def wanted_slots(self, layout: Layout) -> int:
+        replicas = self.gpus // layout.tensor_parallel
+        return self.pins.max_num_seqs or rules.max_num_seqs(self.load, replicas).value
+
+    def cached_sequences(self, layout: Layout) -> int:
+        share = ceil(self.load.sequences_per_step * layout.tensor_parallel / self.gpus)
+        return min(layout.slots, share)
+
+    def kv_bytes(self, layout: Layout, sequences: int | None = None) -> int:
+        """One GPU's part of the cache that these sequences need at full length."""
+        model, width = self.model, 1 if layout.fp8 else BF16
+        sequences = sequences or self.cached_sequences(layout)
+        whole = max(
+            memory.kv_cache(model, self.load.sequence_tokens, sequences, layout.slots, width),
+            memory.kv_cache(model, self.pins.max_model_len or 0, 1, layout.slots, width),
+        )
+        return ceil(whole / min(layout.tensor_parallel, model.kv_heads))
+
+    def engine_bytes(self, layout: Layout) -> int:
+        parts = self.estimate(layout).parts
+        return CUDA_PROCESS + sum(parts[name] for name in _ENGINE_PARTS)
+
+    def estimate(self, layout: Layout) -> Memory:
+        model, load, pins = self.model, self.load, self.pins
+        eager = _unless_pinned(pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
+        rank = pins.max_lora_rank or rules.max_lora_rank(load).value
+        served = model.parameters + load.lora_parameters * rank // load.lora_rank
+        parts = {
+            "engine_weights": BF16 * served // layout.tensor_parallel,
+            "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
+            "engine_workspace": memory.engine_workspace(model, layout.slots, eager),
+            "trainer_weights": self._trainer_weights(layout),
+            "adapter_and_optimizer": memory.adapter_state(load),
+            "activations": memory.logits(model, layout.micro_batch_tokens)
+            + memory.activations(model, layout.micro_batch_tokens, layout.checkpointing),
+            "cuda_contexts": 2 * CUDA_PROCESS,
+        }
+        generation = update = sum(parts.values())
+        if layout.sleep:
+            generation -= parts["activations"] + layout.offload * parts["trainer_weights"]
+            update -= parts["engine_weights"] + parts["kv_cache"]
+        capacity = self.gpu.memory_bytes
+        budget = memory.budget(capacity, self.gpu.used_bytes)
+        return Memory(capacity, budget, generation, update, parts)
+
+    def useful_micro_batch(self) -> int:
+        """Past this a pass gets no faster per token. Narrow models need more tokens for that."""
+        saturating = min(32_768, max(8192, (1 << 25) // self.model.hidden_size))
+        step = ceil(self.load.sequences_per_step / self.gpus) * self.load.sequence_tokens
+        return max(self.load.sequence_tokens, min(step, saturating))
+
+    def _is_permitted(self, layout: Layout) -> bool:
+        if layout.fp8 and rules.why_no_fp8(self.gpu):
+            return False
+        if layout.sleep and rules.why_no_sleep(self.model, layout.fp8):
+            return False
+        return not layout.offload or (layout.sleep and not layout.shard)
+
+    def _least_micro_batch(self, layout: Layout) -> int:
+        if self.pins.micro_batch_tokens:
+            return self.pins.micro_batch_tokens
+        if layout.checkpointing or self.pins.gradient_checkpointing is not None:
+            return self.load.sequence_tokens
+        worthwhile = max(self.load.sequence_tokens, WORTHWHILE_MICRO_BATCH)
+        return min(worthwhile, self.useful_micro_batch())
+
+    def _trainer_weights(self, layout: Layout) -> int:
+        model = self.model
+        if not layout.shard:
+            return BF16 * model.parameters
+        # Embeddings and head stay whole, and two layers at a time are gathered.
+        whole = 2 * (model.vocab_size * model.hidden_size + model.parameters // model.layers)
+        return BF16 * (whole + model.parameters // self.gpus)
+
+    def _fits(self, layout: Layout) -> bool:
+        pins, estimate = self.pins, self.estimate(layout)
+        # With the slots pinned too, vLLM queues what the pinned cache cannot hold.
+        needed = self.kv_bytes(layout, 1 if pins.max_num_seqs else None)
+        allowed = (pins.gpu_memory_utilization or 1) * estimate.capacity
+        return (
+            estimate.peak <= estimate.budget
+            and needed <= estimate.parts["kv_cache"]
+            and self.engine_bytes(layout) <= allowed
+        )
+
+    def _size(self, least: Layout) -> Layout | None:
+        """Slots get the room first, since generation is most of a step."""
+        slots = largest(
+            least.slots, self.wanted_slots(least), lambda n: self._fits(replace(least, slots=n))
+        )
+        if slots is None:
+            return None
+        layout = replace(least, slots=slots)
+        tokens = largest(
+            layout.micro_batch_tokens,
+            self.pins.micro_batch_tokens or self.useful_micro_batch(),
+            lambda n: self._fits(replace(layout, micro_batch_tokens=n)),
+        )
+        return replace(layout, micro_batch_tokens=tokens or layout.micro_batch_tokens)
+
+
+_ENGINE_PARTS = ("engine_weights", "kv_cache", "engine_workspace")
+
+
+def _unless_pinned(pin: T | None, choices: list[T]) -> list[T]:
+    return choices if pin is None else [pin]

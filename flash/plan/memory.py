@@ -1,0 +1,72 @@
+"""Memory estimates, in bytes. docs/planning.md explains the terms."""
+
+from collections.abc import Callable
+from math import ceil
+
+from flash.plan.facts import ModelShape, Workload
+from flash.plan.gpus import GIB, MIB
+
+BF16, FP32 = 2, 4
+MARGIN = 0.05
+CUDA_PROCESS = int(0.9 * GIB)
+KV_BLOCK_TOKENS = 16
+PREFILL_TOKENS = 8192
+LOGITS_PER_CHUNK = 1 << 27
+GRAPH_BYTES_PER_SLOT = MIB // 2
+
+
+def budget(capacity: int, used: int = 0) -> int:
+    return int(capacity * (1 - MARGIN)) - used
+
+
+def adapter_state(load: Workload) -> int:
+    """Weights, gradients, two Adam moments and the starting copy, all in fp32."""
+    return 5 * FP32 * load.lora_parameters
+
+
+def activations(model: ModelShape, tokens: int, checkpointing: bool, width: int = BF16) -> int:
+    """What the backward pass needs kept, plus the layer being worked on."""
+    query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    layer = width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
+    if model.is_hybrid:
+        # Without fused kernels, the chunked recurrence keeps fp32 state every 64 tokens, often.
+        layer += model.state_bytes_per_layer // 8
+    if checkpointing:
+        kept = model.layers * width * model.hidden_size + 2 * layer
+    else:
+        kept = (model.layers + 1) * layer
+    return tokens * (kept + 4 * FP32 * model.hidden_size)
+
+
+def logits(model: ModelShape, tokens: int) -> int:
+    """One chunk of logits, its softmax, and their gradients."""
+    return 4 * FP32 * min(tokens * model.vocab_size, LOGITS_PER_CHUNK)
+
+
+def kv_cache(model: ModelShape, tokens: int, sequences: int, slots: int, width: int) -> int:
+    """The cache of a whole engine in which `sequences` reach `tokens`, and `slots` hold state."""
+    per_token = model.kv_values_per_token * width
+    block = KV_BLOCK_TOKENS
+    if model.is_hybrid:
+        # vLLM gives every layer one page size, so a block grows until it holds a layer's state.
+        block *= max(1, ceil(model.state_bytes_per_layer / (per_token * block)))
+    pages = sequences * model.attention_layers * ceil(tokens / block)
+    # vLLM keeps one block of every layer back.
+    return (pages + slots * model.recurrent_layers + model.layers) * block * per_token
+
+
+def engine_workspace(model: ModelShape, slots: int, eager: bool) -> int:
+    """One prefill batch, the sampler's logits, and the CUDA graphs."""
+    prefill = PREFILL_TOKENS * BF16 * (8 * model.hidden_size + 4 * model.mlp_width)
+    graphs = 0 if eager else 256 * MIB + slots * GRAPH_BYTES_PER_SLOT
+    return prefill + 6 * FP32 * slots * model.vocab_size + graphs
+
+
+def largest(low: int, high: int, fits: Callable[[int], bool]) -> int | None:
+    """The largest number in [low, high] that fits, given that all smaller ones do too."""
+    if not fits(low):
+        return None
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low

@@ -1,0 +1,135 @@
+"""What the planner refuses: pins that break a rule, and work that cannot fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from flash.config.schema import EngineConfig
+from flash.errors import InputError
+from flash.plan import memory, rules
+from flash.plan.facts import ModelShape, Workload
+from flash.plan.gpus import CATALOGUE
+from flash.plan.layouts import Problem
+from flash.plan.settings import gib
+
+SHORTEST_SUGGESTED_COMPLETION = 64
+
+
+class KeyRefused(InputError):
+    """Names the config key at fault, so that the caller can say where it was set."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> None:
+    """What holds on either backend."""
+    tokens, context = load.sequence_tokens, model.context_length
+    if context and tokens > context:
+        room = context - load.prompt_tokens
+        fix = f"Set rollout.max_completion_tokens={room}, or lower" if room > 0 else "Lower"
+        raise KeyRefused(
+            "rollout.max_completion_tokens",
+            f"the longest prompt ({load.prompt_tokens:,} tokens) and a completion "
+            f"({load.completion_tokens:,}) exceed {model.name}'s context of {context:,}. "
+            f"{fix} rollout.max_prompt_tokens.",
+        )
+    too_short = f"the longest prompt and a completion take {tokens:,} tokens"
+    if pins.max_model_len and pins.max_model_len < tokens:
+        raise _bad_pin(pins, "max_model_len", too_short)
+    if pins.max_model_len and context and pins.max_model_len > context:
+        raise _bad_pin(pins, "max_model_len", f"{model.name}'s context is {context:,} tokens")
+    if pins.micro_batch_tokens and pins.micro_batch_tokens < tokens:
+        raise _bad_pin(pins, "micro_batch_tokens", too_short)
+    if pins.packing and not model.packable:
+        raise _bad_pin(pins, "packing", rules.packing(model).reason)
+    if pins.agent_loop_workers and load.sequences_per_step % pins.agent_loop_workers:
+        reason = f"it must divide a step's {load.sequences_per_step} sequences"
+        raise _bad_pin(pins, "agent_loop_workers", reason)
+
+
+def check_verl_pins(problem: Problem) -> None:
+    model, gpus, pins = problem.model, problem.gpus, problem.pins
+    uses_fp8 = pins.kv_cache_dtype == "fp8"
+    if uses_fp8 and (reason := rules.why_no_fp8(problem.gpu)):
+        raise _bad_pin(pins, "kv_cache_dtype", reason)
+    if reason := rules.why_no_sleep(model, uses_fp8):
+        if pins.engine_mode == "sleep":
+            raise _bad_pin(pins, "engine_mode", reason)
+        if pins.offload_trainer:
+            raise _bad_pin(pins, "offload_trainer", f"it needs a sleeping engine, and {reason}")
+    if pins.offload_trainer and (pins.engine_mode == "resident" or pins.shard_trainer):
+        raise _bad_pin(pins, "offload_trainer", "it needs a sleeping engine and unsharded weights")
+    if pins.shard_trainer and gpus == 1:
+        raise _bad_pin(pins, "shard_trainer", "there is only one GPU")
+    if not rules.splits_evenly(model, gpus, pins.tensor_parallel_size or 1):
+        reason = f"it must divide the {gpus} GPUs and the model's {model.heads} attention heads"
+        raise _bad_pin(pins, "tensor_parallel_size", reason)
+    if pins.max_lora_rank and pins.max_lora_rank < problem.load.lora_rank:
+        raise _bad_pin(pins, "max_lora_rank", f"the adapter's rank is {problem.load.lora_rank}")
+    if pins.ray_cpus and pins.ray_cpus < rules.reserved_ray_cpus(gpus):
+        raise _bad_pin(pins, "ray_cpus", f"verl reserves {rules.reserved_ray_cpus(gpus)}")
+
+
+def does_not_fit(problem: Problem) -> InputError:
+    gpu, needed = problem.gpu, problem.least_memory()
+    work = describe_work(problem.model, problem.load)
+    if needed <= memory.budget(gpu.memory_bytes, gpu.used_bytes):
+        cause = f"The pinned engine memory is too small for {work}."
+    else:
+        held = f", of which other processes hold {gib(gpu.used_bytes)}" if gpu.used_bytes else ""
+        cause = (
+            f"{work} needs about {gib(needed / (1 - memory.MARGIN))}"
+            f"{' on each GPU' * (problem.gpus > 1)}; the {gpu.name} has "
+            f"{gib(gpu.memory_bytes)}{held}."
+        )
+    return refusal(cause, list(_fixes(problem)))
+
+
+def describe_work(model: ModelShape, load: Workload) -> str:
+    return f"{model.name} with {load.completion_tokens:,}-token completions"
+
+
+def refusal(cause: str, fixes: list[str]) -> InputError:
+    advice = f"These fit: {', or '.join(fixes)}." if fixes else "Choose a smaller model."
+    return InputError(f"{cause}\n  {advice}")
+
+
+def shorter_completions(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
+    tokens = 1 << (load.completion_tokens - 1).bit_length()
+    while (tokens := tokens // 2) >= SHORTEST_SUGGESTED_COMPLETION:
+        if fits(replace(load, completion_tokens=tokens)):
+            yield f"rollout.max_completion_tokens={tokens}"
+            return
+
+
+def _fixes(problem: Problem) -> Iterator[str]:
+    def fits(changed: Problem) -> bool:
+        try:
+            check_verl_pins(changed)
+        except InputError:
+            return False
+        return changed.solve() is not None
+
+    for name in problem.pins.model_dump(exclude_none=True):
+        if fits(replace(problem, pins=problem.pins.model_copy(update={name: None}))):
+            yield f"engine.{name}=null"
+    if problem.gpu.used_bytes and fits(replace(problem, gpu=replace(problem.gpu, used_bytes=0))):
+        yield "freeing the card"
+    yield from shorter_completions(problem.load, lambda load: fits(replace(problem, load=load)))
+    larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
+    if gpu := next((gpu for gpu in larger if fits(replace(problem, gpu=gpu))), None):
+        yield f"worker.gpu={gpu.key}"
+    more = [gpus for gpus in (2, 4, 8) if gpus > problem.gpus]
+    if gpus := next((gpus for gpus in more if fits(replace(problem, gpus=gpus))), None):
+        yield f"worker.gpus={gpus}"
+    elif gpu is None and fits(replace(problem, gpu=CATALOGUE["b200"], gpus=8)):
+        yield "worker.gpu=b200 worker.gpus=8"
+
+
+def _bad_pin(pins: EngineConfig, name: str, reason: str) -> KeyRefused:
+    value = str(getattr(pins, name)).lower()
+    return KeyRefused(
+        f"engine.{name}",
+        f"engine.{name}={value} cannot work: {reason}. Remove it, and Flash derives it.",
+    )

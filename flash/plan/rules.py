@@ -1,0 +1,130 @@
+"""Settings that follow from the workload and the hardware alone, each with its reason."""
+
+from math import ceil
+
+from flash.plan.facts import Machine, ModelShape, Workload
+from flash.plan.gpus import Gpu
+from flash.plan.settings import Setting
+
+MIN_SLOTS = 16
+MAX_WORKERS = 8
+MAX_WORKERS_WITH_IMAGES = 4
+ENGINE_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+RAY_CPUS_PER_GPU = 3
+
+
+def max_num_seqs(load: Workload, replicas: int = 1) -> Setting[int]:
+    """vLLM pays for every slot up front, in CUDA graphs and recurrent state."""
+    share = ceil(load.sequences_per_step / replicas)
+    reason = f"a step submits {load.sequences_per_step} sequences"
+    if replicas > 1:
+        reason += f", and each of {replicas} replicas gets {share}"
+    if share < MIN_SLOTS:
+        reason += f"; {MIN_SLOTS} is the floor"
+    return Setting(max(MIN_SLOTS, share), reason)
+
+
+def lowered(wanted: Setting[int], slots: int, holder: str, load: Workload) -> Setting[int]:
+    if slots >= wanted.value:
+        return wanted
+    limit = f"{holder} holds only {slots} of {load.sequence_tokens:,} tokens at once"
+    return Setting(slots, f"{wanted.reason}, but {limit}")
+
+
+def gradient_checkpointing(is_needed: bool) -> Setting[bool]:
+    if is_needed:
+        return Setting(True, "there is no room to keep every layer's activations")
+    return Setting(False, "the activations fit, which saves a second forward pass")
+
+
+def max_model_len(load: Workload) -> Setting[int]:
+    return Setting(
+        load.sequence_tokens,
+        f"the longest prompt has {load.prompt_tokens:,} tokens, "
+        f"and a completion up to {load.completion_tokens:,}",
+    )
+
+
+def max_lora_rank(load: Workload) -> Setting[int]:
+    rank = min(rank for rank in ENGINE_LORA_RANKS if rank >= load.lora_rank)
+    return Setting(rank, f"the smallest size vLLM offers that holds rank {load.lora_rank}")
+
+
+def agent_loop_workers(load: Workload, machine: Machine) -> Setting[int]:
+    limit = MAX_WORKERS_WITH_IMAGES if load.has_images else MAX_WORKERS
+    why = "with images" if load.has_images else "in all"
+    if machine.cpus < limit:
+        limit, why = machine.cpus, "for as many CPUs"
+    workers = max(n for n in range(1, limit + 1) if load.sequences_per_step % n == 0)
+    return Setting(workers, f"divides {load.sequences_per_step} sequences; at most {limit} {why}")
+
+
+def ray_cpus(machine: Machine) -> Setting[int]:
+    reserved = reserved_ray_cpus(machine.gpus)
+    if machine.cpus < reserved:
+        return Setting(reserved, f"verl reserves {reserved}, and would wait for ever with fewer")
+    return Setting(machine.cpus, "the CPUs this container may use, rather than the host's")
+
+
+def reserved_ray_cpus(gpus: int) -> int:
+    """verl's placement bundles, plus one to schedule each engine's server."""
+    return (RAY_CPUS_PER_GPU + 1) * gpus
+
+
+def enforce_eager(gpu: Gpu) -> Setting[bool]:
+    if gpu.capability == (8, 6):
+        return Setting(True, "on compute capability 8.6, CUDA graphs can give endless completions")
+    return Setting(False, "CUDA graphs remove the launch cost of each decoding step")
+
+
+def attention_backend(gpu: Gpu, machine: Machine, uses_fp8: bool) -> Setting[str]:
+    if _is_blackwell(gpu):
+        why = "on Blackwell"
+    elif uses_fp8 and gpu.capability[0] != 9:
+        why = "for an fp8 cache off Hopper"
+    else:
+        return Setting("auto", "vLLM's own choice suits this card")
+    if machine.has_flashinfer:
+        return Setting("FLASHINFER", f"FlashInfer is the choice {why}")
+    return Setting("TRITON_ATTN", f"FlashInfer is not installed, and Triton is the fallback {why}")
+
+
+def vision_attention_backend(gpu: Gpu) -> Setting[str]:
+    if _is_blackwell(gpu):
+        return Setting("TORCH_SDPA", "the vision tower's default kernels do not run on Blackwell")
+    return Setting("auto", "vLLM's own choice suits this card")
+
+
+def prefix_caching(model: ModelShape) -> Setting[bool]:
+    if model.is_hybrid:
+        return Setting(False, "caching recurrent state costs more memory than it saves time")
+    return Setting(True, "a group's completions share their prompt")
+
+
+def packing(model: ModelShape) -> Setting[bool]:
+    if model.packable:
+        return Setting(True, "attention can be kept inside each sequence, so none is padded")
+    return Setting(False, "this model's layers could carry state from one sequence into the next")
+
+
+def why_no_fp8(gpu: Gpu) -> str | None:
+    if gpu.capability < (8, 9):
+        return f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.capability_text}"
+    return None
+
+
+def why_no_sleep(model: ModelShape, uses_fp8: bool) -> str | None:
+    if model.is_hybrid and model.experts:
+        return "a hybrid mixture of experts hangs on waking"
+    if model.is_hybrid and uses_fp8:
+        return "waking resets a hybrid model's fp8 cache, and crashes"
+    return None
+
+
+def splits_evenly(model: ModelShape, gpus: int, tensor_parallel: int) -> bool:
+    kv_splits = model.kv_heads % tensor_parallel == 0 or tensor_parallel % model.kv_heads == 0
+    return gpus % tensor_parallel == 0 and model.heads % tensor_parallel == 0 and kv_splits
+
+
+def _is_blackwell(gpu: Gpu) -> bool:
+    return gpu.capability[0] in (10, 12)

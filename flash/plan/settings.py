@@ -1,0 +1,70 @@
+"""What the planner answers."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from flash.config.schema import EngineConfig
+from flash.plan.gpus import GIB, MIB, Gpu
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    value: T
+    reason: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Estimates for one device, in bytes."""
+
+    capacity: int
+    budget: int
+    """The capacity, less a safety margin and what other processes hold."""
+    generation: int
+    update: int
+    parts: dict[str, int]
+
+    @property
+    def peak(self) -> int:
+        return max(self.generation, self.update)
+
+    def as_json(self) -> dict[str, Any]:
+        totals = ("capacity", "budget", "peak", "generation", "update")
+        return {f"{name}_bytes": getattr(self, name) for name in totals} | {"parts": self.parts}
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: Literal["verl", "embedded"]
+    gpu: Gpu | None
+    gpus: int
+    settings: dict[str, Setting[Any]]
+    memory: Memory
+
+    def __getitem__(self, name: str) -> Any:
+        return self.settings[name].value
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "backend": self.backend,
+            "gpu": self.gpu.name if self.gpu else None,
+            "gpus": self.gpus,
+            "settings": {name: vars(setting) for name, setting in self.settings.items()},
+            "memory": self.memory.as_json(),
+        }
+
+
+def with_pins(settings: dict[str, Setting[Any]], pins: EngineConfig) -> dict[str, Setting[Any]]:
+    pinned = pins.model_dump(exclude_none=True)
+    return {
+        name: Setting(pinned[name], f"pinned by engine.{name}") if name in pinned else setting
+        for name, setting in settings.items()
+    }
+
+
+def gib(size: float) -> str:
+    if size < GIB / 10:
+        return f"{size / MIB:.0f} MiB"
+    return f"{size / GIB:.1f} GiB" if size < 10 * GIB else f"{size / GIB:.0f} GiB"

@@ -1,0 +1,112 @@
+"""Plans a run on verl: picks a layout, and says why."""
+
+from math import ceil
+from typing import Any
+
+from flash.config.schema import EngineConfig
+from flash.errors import InputError
+from flash.plan import rules
+from flash.plan.facts import Machine, ModelShape, Workload
+from flash.plan.layouts import Layout, Problem
+from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit
+from flash.plan.settings import Plan, Setting, gib, with_pins
+
+
+def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:
+    gpu = machine.gpu
+    assert gpu is not None
+    if gpu.capability < (8, 0):
+        raise InputError(
+            f"verl trains in bfloat16, which the {gpu.name} (compute capability "
+            f"{gpu.capability_text}) lacks. Set worker.backend=embedded."
+        )
+    problem = Problem(model, load, gpu, machine.gpus, pins)
+    check_workload(model, load, pins)
+    check_verl_pins(problem)
+    layout = problem.solve()
+    if layout is None:
+        raise does_not_fit(problem)
+    settings: dict[str, Setting[Any]] = {
+        "max_num_seqs": _max_num_seqs(problem, layout),
+        "max_model_len": rules.max_model_len(load),
+        "kv_cache_dtype": _kv_cache_dtype(problem, layout),
+        "kv_cache_memory_bytes": _kv_cache_memory_bytes(problem, layout),
+        "gpu_memory_utilization": _gpu_memory_utilization(problem, layout),
+        "engine_mode": _engine_mode(problem, layout),
+        "offload_trainer": _offload_trainer(layout),
+        "tensor_parallel_size": _tensor_parallel_size(layout),
+        "shard_trainer": _shard_trainer(layout),
+        "micro_batch_tokens": _micro_batch_tokens(problem, layout),
+        "gradient_checkpointing": rules.gradient_checkpointing(layout.checkpointing),
+        "packing": rules.packing(model),
+        "max_lora_rank": rules.max_lora_rank(load),
+        "enforce_eager": rules.enforce_eager(gpu),
+        "attention_backend": rules.attention_backend(gpu, machine, layout.fp8),
+        "prefix_caching": rules.prefix_caching(model),
+        "agent_loop_workers": rules.agent_loop_workers(load, machine),
+        "ray_cpus": rules.ray_cpus(machine),
+    }
+    if model.has_vision:
+        settings["vision_attention_backend"] = rules.vision_attention_backend(gpu)
+    return Plan("verl", gpu, machine.gpus, with_pins(settings, pins), problem.estimate(layout))
+
+
+def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:
+    wanted = rules.max_num_seqs(problem.load, problem.gpus // layout.tensor_parallel)
+    pins = problem.pins
+    is_capped = pins.kv_cache_memory_bytes or pins.gpu_memory_utilization
+    holder = "the pinned engine memory" if is_capped else f"the {problem.gpu.name}"
+    return rules.lowered(wanted, layout.slots, holder, problem.load)
+
+
+def _kv_cache_dtype(problem: Problem, layout: Layout) -> Setting[str]:
+    if layout.fp8:
+        return Setting("fp8", "a bfloat16 cache would hold fewer sequences than fp8 does")
+    exact = "the model's own bfloat16 matches the trainer best, and fp8 would buy no room"
+    return Setting("auto", rules.why_no_fp8(problem.gpu) or exact)
+
+
+def _kv_cache_memory_bytes(problem: Problem, layout: Layout) -> Setting[int]:
+    size = problem.kv_bytes(layout)
+    reason = (
+        f"{gib(size)} holds {problem.cached_sequences(layout)} sequences "
+        f"of {problem.load.sequence_tokens:,} tokens"
+    )
+    return Setting(size, reason + ", and each slot's recurrent state" * problem.model.is_hybrid)
+
+
+def _gpu_memory_utilization(problem: Problem, layout: Layout) -> Setting[float]:
+    size = problem.engine_bytes(layout)
+    share = ceil(100 * size / problem.gpu.memory_bytes) / 100
+    return Setting(share, f"the engine's weights, cache and workspace take about {gib(size)}")
+
+
+def _engine_mode(problem: Problem, layout: Layout) -> Setting[str]:
+    if layout.sleep:
+        return Setting("sleep", "the update and the engine's cache need the same memory in turn")
+    fits = "engine and trainer fit side by side, which saves waking the engine every step"
+    return Setting("resident", rules.why_no_sleep(problem.model, layout.fp8) or fits)
+
+
+def _offload_trainer(layout: Layout) -> Setting[bool]:
+    if layout.offload:
+        return Setting(True, "generation needs the room that the trainer's weights take")
+    return Setting(False, "the trainer's weights can stay on the GPU")
+
+
+def _tensor_parallel_size(layout: Layout) -> Setting[int]:
+    if layout.tensor_parallel > 1:
+        return Setting(layout.tensor_parallel, "fewer GPUs for an engine would hold too little")
+    return Setting(1, "an engine fits on one GPU")
+
+
+def _shard_trainer(layout: Layout) -> Setting[bool]:
+    if layout.shard:
+        return Setting(True, "a whole copy of the trainer's weights on each GPU takes too much")
+    return Setting(False, "each GPU has room for the trainer's whole weights")
+
+
+def _micro_batch_tokens(problem: Problem, layout: Layout) -> Setting[int]:
+    if layout.micro_batch_tokens < problem.useful_micro_batch():
+        return Setting(layout.micro_batch_tokens, "the most that the remaining memory holds")
+    return Setting(layout.micro_batch_tokens, "a larger pass would be no faster")

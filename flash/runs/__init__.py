@@ -1,0 +1,1 @@
+"""The run directory, and supervising the process that writes it."""

@@ -1,0 +1,32 @@
+"""How a training process tells its supervisor what is happening."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from flash.runs import jsonl
+
+
+class Events:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._warned: set[str] = set()
+
+    def phase(self, name: str) -> None:
+        self._write("phase", message=name)
+
+    def warn(self, topic: str, message: str) -> None:
+        """Only the first warning on each topic is kept."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._write("warning", message=message)
+
+    def error(self, message: str, is_explained: bool = False) -> None:
+        """`is_explained` marks Flash's own account, which outranks the errors around it."""
+        self._write("error", message=message, explained=is_explained)
+
+    def finished(self) -> None:
+        self._write("finished")
+
+    def _write(self, event: str, **fields: Any) -> None:
+        jsonl.append(self.path, [{"event": event, "time": round(time.time(), 3), **fields}])

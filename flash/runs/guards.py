@@ -1,0 +1,87 @@
+"""Watches a run for signs that it is learning nothing, or the wrong thing."""
+
+from collections.abc import Sequence
+
+from flash.environments.reward import Score
+from flash.errors import RunError, count
+from flash.runs.events import Events
+from flash.runs.jsonl import Record
+
+PATIENCE = 3
+MOSTLY = 0.9
+# bfloat16 rounding gives about 0.001, and an fp8 cache about ten times that.
+ROLLOUT_KL_LIMIT = 0.1
+
+
+class Guards:
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._streaks: dict[str, int] = {}
+        self._reward_has_worked = False
+        self._has_learnt = False
+        self._has_scored = False
+        self._groups_differed = False
+
+    def check_scores(self, scores: Sequence[Score], places: Sequence[str]) -> None:
+        errors = [(s.error, place) for s, place in zip(scores, places, strict=True) if s.error]
+        self._reward_has_worked |= len(errors) < len(scores)
+        keeps_failing = self._persists("errors", 2 * len(errors) > len(scores))
+        if not errors:
+            return
+        error, place = errors[0]
+        account = (
+            f"The reward failed on {len(errors)} of {count(len(scores), 'completion')}. "
+            f"The first was for {place}:\n{error}"
+        )
+        if keeps_failing or not self._reward_has_worked:
+            raise RunError(account)
+        self._events.warn("errors", f"{account}\nSuch completions are left out, not scored 0.")
+
+    def check_step(self, line: Record) -> None:
+        self._has_learnt |= bool(line["grad_norm"])
+        self._has_scored |= line["reward"] is not None
+        self._groups_differed |= line["flat_groups"] < 1
+        if self._persists("flat", line["flat_groups"] == 1):
+            self._events.warn("flat", f"No gradient for {PATIENCE} steps: {self._why_flat()}")
+        if self._persists("truncated", line["truncated"] > MOSTLY):
+            self._events.warn(
+                "truncated",
+                "Nearly every completion is cut off at the token limit. If answers need more "
+                "room, raise rollout.max_completion_tokens.",
+            )
+        if line["grad_norm"] is None:
+            self._events.warn("finite", f"Step {line['step']}'s gradient was not finite. Skipped.")
+        if self._persists("finite", line["grad_norm"] is None):
+            raise RunError(
+                f"The gradient was not finite for {PATIENCE} steps in a row. "
+                "Lower train.learning_rate, and check the reward's scale."
+            )
+        gap = line.get("rollout_kl")
+        if gap is not None and self._persists("gap", gap > ROLLOUT_KL_LIMIT):
+            raise RunError(
+                f"Completions do not come from the policy being trained: the KL between the "
+                f"sampler and the trainer is {gap:.3f}, and should be near 0.001. If the cache "
+                "is fp8, set engine.kv_cache_dtype=auto; else try engine.enforce_eager=true."
+            )
+
+    def check_learnt(self) -> None:
+        if self._has_learnt:
+            return
+        why = self._why_flat()
+        if self._groups_differed:
+            why = "no step gave a usable gradient. If completions are cut off, grpo.mask_truncated "
+            why += "leaves them out: raise rollout.max_completion_tokens."
+        raise RunError(f"The run learnt nothing, so there is no adapter: {why}")
+
+    def _why_flat(self) -> str:
+        if not self._has_scored:
+            return "the reward returned None for every completion. 'flash check grpo' shows some."
+        return (
+            "within each group, every completion got the same reward, and GRPO learns from "
+            "differences. Give partial credit, raise rollout.group_size or rollout.temperature, "
+            "or use prompts that the model gets right only some of the time."
+        )
+
+    def _persists(self, topic: str, holds: bool) -> bool:
+        self._streaks[topic] = self._streaks.get(topic, 0) + 1 if holds else 0
+        return self._streaks[topic] >= PATIENCE

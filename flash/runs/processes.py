@@ -1,0 +1,59 @@
+"""Ends every process that a child started, and no other."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+GRACE_SECONDS = 3
+
+
+class ProcessFamily:
+    """A session leader and its descendants.
+
+    A process group is not enough: Ray's workers and the reward's each take their own. Members are
+    known by session, or by having been seen as descendants, so those that daemonise are caught too.
+    """
+
+    def __init__(self, leader: int) -> None:
+        self._leader = leader
+        self._seen: set[psutil.Process] = set()
+        with suppress(psutil.Error):
+            self._root = psutil.Process(leader)
+            self._seen.add(self._root)
+
+    def observe(self) -> None:
+        self._seen = {process for process in self._seen if _is_alive(process)}
+        with suppress(psutil.Error):
+            if self._seen:
+                self._seen.update(self._root.children(recursive=True))
+
+    def end(self) -> None:
+        """Asks first, so that shared memory is released; then insists."""
+        for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+            members = self._members()
+            for process in members:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            for _ in range(GRACE_SECONDS * 20):
+                if not any(map(_is_alive, members)):
+                    break
+                time.sleep(0.05)
+
+    def _members(self) -> list[psutil.Process]:
+        self.observe()
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if os.getsid(process.pid) == self._leader:
+                    self._seen.add(process)
+        return [p for p in self._seen if p.pid != os.getpid() and _is_alive(p)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    # is_running compares start times, so a process id that was given out again does not count.
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,63 @@
+"""What the loop asks of a backend, and the plain data that passes between them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from flash.config.schema import RolloutConfig
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The one definition of sampling. Nothing in a model's generation config adds to it."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    stop: list[str]
+    end_tokens: list[int]
+
+    @classmethod
+    def of(cls, rollout: RolloutConfig, end_tokens: list[int]) -> "Sampling":
+        return cls(
+            rollout.max_completion_tokens,
+            rollout.temperature,
+            rollout.top_p,
+            rollout.top_k,
+            rollout.stop,
+            end_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class Generated:
+    tokens: list[int]
+    logprobs: list[float]
+    """Under the sampler's weights, before temperature, top-k and top-p."""
+
+
+@dataclass(frozen=True)
+class TrainSequence:
+    tokens: np.ndarray
+    trained: np.ndarray
+    """The positions of the tokens that enter the loss."""
+    weight: float
+    """What each of them counts for. A batch's loss is the weighted sum, however it is split."""
+    advantage: float
+    sampler_logprobs: np.ndarray
+
+
+class Sampler(Protocol):
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        """One completion for each prompt, in order, from the current adapter."""
+
+
+class Backend(Sampler, Protocol):
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        """One optimizer update for each batch. Returns metrics."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the adapter and the optimizer's state."""

@@ -1,0 +1,40 @@
+"""Everything a backend needs to run, settled before it starts."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash.config.schema import Algorithm, RunConfig
+from flash.data.prepare import PreparedData
+from flash.models.adapter_spec import AdapterSpec
+from flash.plan.settings import Plan
+from flash.runs.directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class Job:
+    algorithm: Algorithm
+    config: RunConfig
+    plan: Plan
+    overrides: list[str]
+    steps: int
+    cpus: int
+    model_folder: Path
+    adapter: AdapterSpec
+    vocab_size: int
+    """The tokenizer's. A model's head may be padded beyond it, with ids that mean nothing."""
+    end_tokens: list[int]
+    data: PreparedData
+    scratch: Path
+    """A private folder that is removed when the run ends."""
+    run: RunDirectory
+
+    def save(self) -> Path:
+        path = self.scratch / "job"
+        path.write_bytes(pickle.dumps(self))
+        return path
+
+    @staticmethod
+    def load(path: str) -> "Job":
+        job: Job = pickle.loads(Path(path).read_bytes())
+        return job

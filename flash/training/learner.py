@@ -1,0 +1,122 @@
+"""Updates the adapter from weighted sequences. Both backends run this, on every GPU."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from flash.models.adapted import AdaptedModel
+from flash.runs.events import Events
+from flash.training.backend import TrainSequence
+from flash.training.job import Job
+from flash.training.logprobs import TokenScorer
+from flash.training.losses import grpo_loss, sampler_gap
+from flash.training.micro_batches import MicroBatch, lay_out, split
+from flash.training.packing_probe import enable_packing
+from flash.training.ranks import Ranks
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class Learner:
+    def __init__(
+        self, job: Job, model: AdaptedModel, optimizer: torch.optim.Optimizer, ranks: Ranks
+    ) -> None:
+        self._config, self._budget = job.config, job.plan["micro_batch_tokens"]
+        self._model, self._optimizer, self._ranks = model, optimizer, ranks
+        self._scorer = TokenScorer(model, job.vocab_size, job.config.rollout.temperature)
+        # The KL reference is where this run started, which after a warm start is not the base.
+        self._reference = model.snapshot() if job.config.grpo.kl_coef else None
+        self._packing: bool = job.plan["packing"]
+        if self._packing and (problem := enable_packing(model, self._scorer, job.vocab_size)):
+            self._packing = False
+            Events(job.run.events_file).warn("packing", f"Padding instead of packing: {problem}")
+        if job.plan["gradient_checkpointing"]:
+            model.module.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        updates = [self._lay_out(batch) for batch in batches if batch]
+        if not updates:
+            return {"loss": 0.0, "grad_norm": 0.0}
+        self._model.module.train()
+        self._score_before_updating(updates)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        tally = _Tally()
+        norms = [self._update(passes, tally) for passes in updates]
+        means = tally.means(self._ranks)
+        return means | {"loss": means["loss"] / len(updates), "grad_norm": fmean(norms)}
+
+    def save(self, folder: Path) -> None:
+        self._model.save(folder)
+        state = {
+            f"{name}.{kind}": value.cpu()
+            for name, weight in self._model.weights.items()
+            for kind, value in self._optimizer.state.get(weight, {}).items()
+            if isinstance(value, Tensor)
+        }
+        save_file(state, folder / OPTIMIZER_FILE)
+
+    def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
+        passes = self._ranks.share(split(batch, self._budget, self._packing, self._ranks.size))
+        return [lay_out(sequences, self._packing, self._model.device) for sequences in passes]
+
+    @torch.no_grad()
+    def _score_before_updating(self, updates: list[list[MicroBatch]]) -> None:
+        for passes in updates[1:]:
+            for batch in passes:
+                batch.old_logprobs_T = self._scorer.score(batch).logprobs_T
+        if self._reference is None:
+            return
+        current = self._model.snapshot()
+        self._model.assign(self._reference)
+        for passes in updates:
+            for batch in passes:
+                batch.reference_logprobs_T = self._scorer.score(batch).logprobs_T
+        self._model.assign(current)
+
+    def _update(self, passes: list[MicroBatch], tally: "_Tally") -> float:
+        config = self._config.grpo
+        for batch in passes:
+            scores = self._scorer.score(batch, with_entropy=config.entropy_coef > 0)
+            loss, metrics = grpo_loss(scores, batch, config)
+            loss.backward()
+            if batch.old_logprobs_T is None:
+                metrics |= sampler_gap(scores, batch)
+            tally.add(loss, metrics, batch)
+        weights = list(self._model.weights.values())
+        self._ranks.sum_gradients(weights)
+        norm = float(torch.nn.utils.clip_grad_norm_(weights, self._config.train.max_grad_norm))
+        if math.isfinite(norm):
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+
+class _Tally:
+    """Sums metrics on the device, so that no pass waits for the one before."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._tokens: dict[str, Any] = defaultdict(float)
+
+    @torch.no_grad()
+    def add(self, loss: Tensor, metrics: dict[str, Tensor], batch: MicroBatch) -> None:
+        counted_T = batch.weights_T > 0
+        self._sums["loss"] += loss
+        for name, values_T in metrics.items():
+            self._sums[name] += (values_T * counted_T).sum()
+            self._tokens[name] += counted_T.sum()
+
+    def means(self, ranks: Ranks) -> dict[str, float]:
+        """Per token, except for the loss, whose weights have already averaged it."""
+        sums, tokens = (
+            ranks.sum({name: float(total) for name, total in totals.items()})
+            for totals in (self._sums, self._tokens)
+        )
+        return {name: total / tokens.get(name, 1) for name, total in sums.items()}

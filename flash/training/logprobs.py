@@ -1,0 +1,108 @@
+"""Log-probabilities of the trained tokens, without ever holding a whole batch's logits."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash.errors import RunError
+from flash.models.adapted import AdaptedModel
+from flash.plan.memory import LOGITS_PER_CHUNK
+from flash.training import packed_attention
+from flash.training.micro_batches import MicroBatch
+
+# Finite, so that an entropy's 0 x log 0 is 0.
+NEVER = -1e4
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    logprobs_T: Tensor
+    """At the sampling temperature."""
+    raw_logprobs_T: Tensor
+    """At temperature 1, as the sampler reports them. No gradient."""
+    entropy_T: Tensor | None
+
+
+class TokenScorer:
+    def __init__(self, model: AdaptedModel, vocab_size: int, temperature: float) -> None:
+        self._model, self._vocab_size, self._temperature = model, vocab_size, temperature
+        self._head = model.module.get_output_embeddings()
+        config = model.module.config.get_text_config()
+        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._scale = getattr(config, "logit_scale", None) or 1.0
+        self._scale /= getattr(config, "logits_scaling", None) or 1.0
+        self._head_is_checked = False
+
+    def score(self, batch: MicroBatch, with_entropy: bool = False) -> TokenScores:
+        hidden_TH = self.hidden_states(batch)[batch.sources_T]
+        size = max(1, LOGITS_PER_CHUNK // self._head.weight.shape[0])
+        pieces = zip(hidden_TH.split(size), batch.targets_T.split(size), strict=True)
+        chunks = [self._score_chunk(*piece, with_entropy) for piece in pieces]
+        columns = ([getattr(chunk, f.name) for chunk in chunks] for f in fields(TokenScores))
+        joined: list[Any] = [None if c[0] is None else torch.cat(c) for c in columns]
+        return TokenScores(*joined)
+
+    def hidden_states(self, batch: MicroBatch) -> Tensor:
+        """What the output head would get at every position. The head itself gets only the last."""
+        captured = []
+
+        def intercept(_: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+            captured.append(inputs[0])
+            return (inputs[0][:, -1:].detach(),)
+
+        extra = {}
+        if batch.boundaries:
+            packing = packed_attention.Packing.of(batch.boundaries, batch.tokens_RW.device)
+            extra = {"position_ids": batch.positions_RW, "packing": packing}
+        with self._head.register_forward_pre_hook(intercept), self._model.autocast():
+            output = self._model.module(input_ids=batch.tokens_RW, use_cache=False, **extra)
+        if not self._head_is_checked:
+            self._check_head(captured, output.logits)
+        return captured[0].flatten(0, 1)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(hidden.to(self._head.weight.dtype))
+        if self._scale != 1:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def _score_chunk(self, hidden_TH: Tensor, targets_T: Tensor, with_entropy: bool) -> TokenScores:
+        """The head is frozen, so a token's score depends on its own hidden state alone.
+
+        Its slope is therefore taken now, while the logits exist, and they need not be kept.
+        """
+        wants_gradient = hidden_TH.requires_grad
+        leaf_TH = hidden_TH.detach().requires_grad_(wants_gradient)
+
+        def attached(values_T: Tensor) -> Tensor:
+            if not wants_gradient:
+                return values_T
+            (slope_TH,) = torch.autograd.grad(values_T.sum(), leaf_TH, retain_graph=with_entropy)
+            return values_T.detach() + ((hidden_TH - leaf_TH.detach()).float() * slope_TH).sum(-1)
+
+        def chosen(values_TV: Tensor) -> Tensor:
+            return values_TV.gather(-1, targets_T[:, None])[:, 0]
+
+        logits_TV = self._logits(leaf_TH)
+        # Through .data, to spare autograd a copy: these ids have no probability, so no slope.
+        logits_TV.data[:, self._vocab_size :] = NEVER
+        scaled_TV = logits_TV if self._temperature == 1 else logits_TV.float() / self._temperature
+        logprobs_TV = scaled_TV.log_softmax(-1, dtype=torch.float32)
+        logprobs_T = attached(chosen(logprobs_TV))
+        raw_T = logprobs_T.detach()
+        if self._temperature != 1:
+            raw_T = chosen(logits_TV.detach().log_softmax(-1, dtype=torch.float32))
+        entropy_T = attached(-(logprobs_TV.exp() * logprobs_TV).sum(-1)) if with_entropy else None
+        return TokenScores(logprobs_T, raw_T, entropy_T)
+
+    @torch.no_grad()
+    def _check_head(self, captured: list[Tensor], logits: Tensor) -> None:
+        ours = self._logits(captured[0][:, -1:]).float() if len(captured) == 1 else None
+        if ours is None or not torch.allclose(ours, logits.float(), 0.02, 0.02, equal_nan=True):
+            raise RunError(
+                f"{type(self._model.module).__name__} changes its logits in a way that Flash "
+                "does not reproduce, so its loss would be wrong. Choose another model."
+            )
+        self._head_is_checked = True

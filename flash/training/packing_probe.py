@@ -1,0 +1,47 @@
+"""Turns packing on only after seeing, on this model and device, that it changes nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flash.errors import first_line
+from flash.models.adapted import AdaptedModel
+from flash.training import packed_attention
+from flash.training.backend import TrainSequence
+from flash.training.logprobs import TokenScorer
+from flash.training.micro_batches import lay_out
+
+LENGTH = 24
+ROUNDING = 0.1
+
+
+@torch.no_grad()
+def enable_packing(model: AdaptedModel, scorer: TokenScorer, vocab_size: int) -> str | None:
+    """Returns why packing stays off, or None once it is on."""
+    first, other, second = np.random.RandomState(0).randint(vocab_size, size=(3, LENGTH))
+
+    def states_of_last(rows: list[np.ndarray], packing: bool) -> Tensor:
+        sequences = [TrainSequence(row, np.array([1]), 0.0, 0.0, np.zeros(1)) for row in rows]
+        return scorer.hidden_states(lay_out(sequences, packing, model.device))[-LENGTH:].float()
+
+    def distance(a: Tensor, b: Tensor) -> float:
+        return float((a - b).norm() / b.norm())
+
+    alone, own_attention = states_of_last([second], False), model.module.config._attn_implementation
+    try:
+        model.module.set_attn_implementation(packed_attention.NAME)
+        packed = states_of_last([first, second], True)
+        leak = distance(states_of_last([other, second], True), packed)
+        # Experts round differently as their batch changes; a dense model must match exactly.
+        is_sound = leak <= _leak_allowed(model) and distance(packed, alone) < ROUNDING
+        problem = None if is_sound else "packed sequences gave other results than separate ones"
+    except (RuntimeError, TypeError, ValueError) as error:
+        problem = first_line(error)
+    if problem:
+        model.module.set_attn_implementation(own_attention)
+    return problem
+
+
+def _leak_allowed(model: AdaptedModel) -> float:
+    has_experts = any(name.endswith(".experts") for name, _ in model.module.named_modules())
+    return 0.02 if has_experts else 0.0

@@ -1,0 +1,87 @@
+"""Reads this machine's GPUs, CPUs and memory, without importing torch."""
+
+import csv
+import math
+import os
+import platform
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from flash.plan.facts import Machine
+from flash.plan.gpus import MIB, Gpu, lookup_gpu
+
+CGROUP = Path("/sys/fs/cgroup")
+_QUERY = "--query-gpu=index,uuid,name,memory.total,memory.used,compute_cap"
+
+
+def this_machine(gpus: int = 1) -> Machine:
+    """Describes the tightest of the cards that a run would take."""
+    cards = local_gpus()[:gpus]
+    return Machine(
+        gpu=min(cards, key=lambda gpu: gpu.memory_bytes - gpu.used_bytes, default=None),
+        gpus=len(cards),
+        cpus=usable_cpus(),
+        memory_bytes=usable_memory(),
+        has_flashinfer=find_spec("flashinfer") is not None,
+        has_mps=sys.platform == "darwin" and platform.machine() == "arm64",
+    )
+
+
+def local_gpus() -> list[Gpu]:
+    """The NVIDIA cards that CUDA_VISIBLE_DEVICES lets this process use, in its order."""
+    try:
+        command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+        table = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [r for r in csv.reader(table.stdout.splitlines(), skipinitialspace=True) if len(r) == 6]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        chosen = []
+        for name in map(str.strip, visible.split(",")):
+            found = [r for r in rows if name == r[0] or (name[:4] == "GPU-" and name in r[1])]
+            if not found:
+                break  # As CUDA does.
+            chosen.append(found[0])
+        rows = chosen
+    return [_gpu(*row[2:]) for row in rows]
+
+
+def _gpu(name: str, total_mib: str, used_mib: str, capability: str) -> Gpu:
+    listed = lookup_gpu(name)
+    major, _, minor = capability.partition(".")
+    return Gpu(
+        key=listed.key if listed else name,
+        name=name,
+        # A card that shares the host's memory reports none of its own.
+        memory_bytes=int(total_mib) * MIB if total_mib.isdigit() else usable_memory(),
+        capability=(int(major), int(minor)) if major.isdigit() else (0, 0),
+        used_bytes=int(used_mib) * MIB if used_mib.isdigit() else 0,
+    )
+
+
+def usable_cpus(cgroup: Path = CGROUP) -> int:
+    """A container sees all of its host's cores, but may use only its quota."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu" / "cpu.cfs_quota_us", cgroup / "cpu" / "cpu.cfs_period_us"
+    )
+    return min(cpus, math.ceil(quota[0] / quota[1])) if quota else cpus
+
+
+def usable_memory(cgroup: Path = CGROUP) -> int:
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory" / "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limit])
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Empty where there is no limit, which cgroups write as 'max' or -1."""
+    try:
+        words = [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,0 +1,104 @@
+"""Chooses the backend and the machine to plan for, and makes the plan."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from flash.backends.verl.overrides import verl_settings
+from flash.backends.verl.raw_overrides import RawOverrides
+from flash.config.load import LoadedConfig
+from flash.errors import InputError, count
+from flash.plan.embedded import plan_embedded
+from flash.plan.facts import Machine
+from flash.plan.gpus import find_gpu
+from flash.plan.settings import Plan
+from flash.plan.verl import plan_verl
+from flash.workers.inputs import Inputs, placed_refusals, read_inputs
+from flash.workers.machine import this_machine
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    loaded: LoadedConfig
+    inputs: Inputs
+    machine: Machine
+    plan: Plan
+    overrides: list[str]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        inputs = self.inputs
+        return {
+            "algorithm": self.loaded.algorithm,
+            "steps": inputs.steps,
+            **self.plan.as_json(),
+            "overrides": self.overrides,
+            "data": inputs.data.as_json() if inputs.data else None,
+            "model": vars(inputs.shape),
+            "adapter": vars(inputs.adapter),
+            "warnings": self.warnings,
+        }
+
+
+def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+    raw = RawOverrides(loaded)
+    machine, uses_verl = _choose_machine(loaded, will_train)
+    if uses_verl and loaded.config.verl_overrides:
+        loaded = raw.mirrored_config()
+        machine, _ = _choose_machine(loaded, will_train)
+    config, inputs = loaded.config, read_inputs(loaded, scratch, needs_tokenizer=will_train)
+    with placed_refusals(loaded):
+        planner = plan_verl if uses_verl else plan_embedded
+        plan = planner(inputs.shape, inputs.workload, machine, config.engine)
+    pinned = config.engine.model_dump(exclude_none=True)
+    unused = [f"engine.{name}" for name in pinned if name not in plan.settings]
+    overrides = []
+    if uses_verl:
+        settings = verl_settings(config, plan, inputs.model_folder, inputs.adapter, inputs.steps)
+        overrides = raw.after(settings)
+    elif config.verl_overrides:
+        unused.append("verl_overrides")
+    warnings = inputs.warnings + raw.warnings
+    if unused:
+        warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
+    return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
+
+
+def _choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, bool]:
+    """The machine to plan for, and whether the backend is verl."""
+    worker, refuse = loaded.config.worker, loaded.origins.refuse
+    here = this_machine(worker.gpus)
+    if worker.gpu is not None and not (here.gpu and here.gpu.name == worker.gpu):
+        try:
+            named = find_gpu(worker.gpu)
+        except InputError as error:
+            raise refuse("worker.gpu", str(error)) from None
+        if not will_train:
+            return Machine(named, worker.gpus), True
+        if here.gpu is None or here.gpu.key != named.key:
+            raise refuse(
+                "worker.gpu",
+                f"worker.gpu is {named.name}, but this machine has "
+                f"{here.gpu.name if here.gpu else 'no NVIDIA GPU'}. Run Flash on that card's "
+                "machine, or set worker.gpu=null to train here.",
+            )
+    if worker.gpus > max(1, here.gpus):
+        raise refuse(
+            "worker.gpus",
+            f"worker.gpus is {worker.gpus}, but this machine has {count(here.gpus, 'NVIDIA GPU')}. "
+            "Lower it, or plan for another machine with 'flash plan --gpu NAME'.",
+        )
+    if worker.backend == "verl" and here.gpu is None:
+        raise refuse(
+            "worker.backend",
+            "verl needs an NVIDIA GPU, and this machine has none. Set worker.backend=embedded, "
+            "or plan for another machine with 'flash plan --gpu NAME'.",
+        )
+    uses_verl = worker.backend != "embedded" and here.gpu is not None
+    if uses_verl and will_train and not (find_spec("verl") and find_spec("vllm")):
+        raise InputError(
+            "This machine has an NVIDIA GPU, but verl and vLLM are not installed. Run "
+            "pip install '.[gpu]' in Flash's folder, or set worker.backend=embedded."
+        )
+    return here, uses_verl

@@ -1,0 +1,99 @@
+import json
+import os
+import sys
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, settings
+
+from tests import tiny
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+# The suite tests the same things on a machine with a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+LETTERS_REWARD = """
+def reward(completion):
+    letters = sum(character.isascii() and character.isalpha() for character in completion)
+    return {"score": letters / 8, "length": len(completion)}
+"""
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model, monkeypatch):
+    """The current folder, holding a config whose reward a tiny model can learn."""
+    write_project(tmp_path, tiny_model)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def write_project(folder, model):
+    rows = [{"prompt": f"Say {'hi' * (n % 5)} {n}", "answer": str(n)} for n in range(40)]
+    tiny.write_rows(folder / "train.jsonl", rows[:24])
+    tiny.write_rows(folder / "test.jsonl", rows[24:])
+    (folder / "environment.py").write_text(LETTERS_REWARD)
+    config = {
+        "model": str(model),
+        "data": {"train": "train.jsonl", "eval": "test.jsonl"},
+        "environment": "environment.py",
+        "lora": {"rank": 4},
+        "train": {"steps": 2, "learning_rate": 0.01},
+        "rollout": {"prompts_per_step": 4, "group_size": 4, "max_completion_tokens": 8},
+        "eval": {"temperature": 1.0},
+    }
+    (folder / "flash.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+
+
+class Result:
+    def __init__(self, code, out, err):
+        self.code, self.out, self.err = code, out, err
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def flash(monkeypatch, capfd):
+    """Runs the command in this process, which spares each test an import of torch."""
+    from flash.cli.app import main
+
+    def run(*words):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["flash", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Result(ended.value.code or 0, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def make_job(project, tmp_path_factory):
+    """The job that `flash train grpo` would hand to a backend."""
+    from flash.config.load import load_config
+    from flash.workers import local
+    from flash.workers.planning import plan_run
+
+    def make(*assignments):
+        scratch = tmp_path_factory.mktemp("scratch")
+        planned = plan_run(load_config("grpo", None, assignments), scratch, will_train=False)
+        job = local.make_job(planned, scratch)
+        job.run.log_file.parent.mkdir(parents=True)
+        return job
+
+    return make

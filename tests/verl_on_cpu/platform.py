@@ -1,0 +1,29 @@
+"""A CPU platform for verl, which ships none."""
+
+from unittest.mock import MagicMock
+
+from verl.plugin.platform.platform_cuda import PlatformCUDA
+from verl.plugin.platform.platform_manager import set_platform
+
+
+class Cpu(PlatformCUDA):
+    device_name = "cpu"
+    device_module = MagicMock(**{"is_available.return_value": False})
+    device_module.get_device_name.return_value = "CPU"
+
+    def set_allocator_settings(self, settings):
+        pass
+
+
+def install():
+    from verl.utils import distributed
+
+    set_platform(Cpu())
+    real = distributed.initialize_global_process_group_ray
+    distributed.initialize_global_process_group_ray = lambda timeout_second=None: real(
+        timeout_second, "gloo"
+    )
+    distributed.set_numa_affinity = lambda: None
+
+
+install()

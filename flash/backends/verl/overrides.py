@@ -22,12 +22,13 @@ def verl_settings(
     config: RunConfig, plan: Plan, model_folder: Path, adapter: AdapterSpec, steps: int
 ) -> dict[str, Any]:
     grpo, rollout = config.grpo, config.rollout
+    slots, context = plan["max_num_seqs"], plan["max_model_len"]
     derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()} | {
         "train.steps": steps,
         "lora.rank": adapter.rank,
         "lora.alpha": adapter.alpha,
         "rollout.max_prompt_tokens": min(
-            rollout.max_prompt_tokens, plan["max_model_len"] - rollout.max_completion_tokens
+            rollout.max_prompt_tokens, context - rollout.max_completion_tokens
         ),
     }
     mirrored = {}
@@ -63,13 +64,20 @@ def verl_settings(
                 # verl's default is random weights, to be overwritten by a full sync.
                 "load_format": "auto",
                 "logprobs_mode": "raw_logprobs",
-                "max_num_batched_tokens": max(PREFILL_TOKENS, plan["max_num_seqs"]),
+                "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
+                "cudagraph_capture_sizes": _graph_sizes(slots),
                 "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
                 "engine_kwargs": {"vllm": New(_vllm_arguments(plan))},
             },
         },
         "ray_kwargs": {"ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES})},
     }
+
+
+def _graph_sizes(slots: int) -> list[int]:
+    """A batch runs in the next larger graph. vLLM's own list is longer, and may miss the top."""
+    sizes = {base << shift for base in (4, 6) for shift in range(slots.bit_length())}
+    return sorted({size for size in sizes if size < slots} | {slots})
 
 
 def _vllm_arguments(plan: Plan) -> dict[str, Any]:

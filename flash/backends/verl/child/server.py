@@ -8,6 +8,7 @@ from uuid import uuid4
 import ray
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -75,7 +76,7 @@ class LoraServer(vLLMHttpServer):
 
     async def _generate_one(self, prompt: list[int], params: SamplingParams) -> Generated:
         stream = self.engine.generate(
-            {"prompt_token_ids": prompt}, params, uuid4().hex, lora_request=self._lora
+            tokens_input(prompt), params, uuid4().hex, lora_request=self._lora
         )
         (output,) = [result async for result in stream][-1].outputs
         if output.finish_reason not in ("stop", "length"):

@@ -9,11 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from flash.config.documents import parse_value, read_document
+from flash.config.fields import Text
 from flash.config.messages import explain
 from flash.config.origins import COMMAND_LINE, Origins
 from flash.config.paths import resolve_paths
 from flash.config.rules import check_combinations
-from flash.config.schema import KEYS, SECTIONS, Algorithm, RunConfig, Text
+from flash.config.schema import KEYS, SECTIONS, Algorithm, RunConfig
 from flash.errors import InputError
 
 DEFAULT_FILES = ("flash.yaml", "config.yaml")

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from flash.config.schema import SECTIONS, VARIANTS, RunConfig, Section
+from flash.config.fields import Section
+from flash.config.schema import SECTIONS, VARIANTS, RunConfig
 
 _INTRODUCTION = """\
 # Config

@@ -1,53 +1,13 @@
 """Every config key. docs/config.md is generated from these classes and their docstrings."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import Field, model_validator
+
+from flash.config.data import DataConfig
+from flash.config.fields import Float, Int, Section, Text, Texts
 
 Algorithm = Literal["grpo"]
-
-
-def _not_a_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Int = Annotated[int, BeforeValidator(_not_a_bool)]
-Float = Annotated[float, BeforeValidator(_not_a_bool)]
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class DataConfig(Section):
-    """The rows to learn from, and how a row becomes a prompt."""
-
-    train: Text
-    """A JSONL or JSON file, or the name of a Hub dataset."""
-    eval: Text | None = None
-    """Held-out rows, measured before, during and after training."""
-    subset: Text | None = None
-    """The configuration of a Hub dataset, such as `main`."""
-    split: Text = "train"
-    """The split that a Hub dataset in `train` is read from."""
-    eval_split: Text = "test"
-    """The split that a Hub dataset in `eval` is read from."""
-    prompt_column: Text | None = None
-    """The column with the prompt. Unset: `prompt`, `messages`, `question` or `input`."""
-    system_prompt: Text | None = None
-    """Put before every conversation that has no system message of its own."""
-    chat_template_kwargs: dict[str, JsonValue] = {}
-    """Passed to the model's chat template, such as `{enable_thinking: false}`."""
 
 
 class LoraConfig(Section):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flash.config.schema import DataConfig
+from flash.config.data import DataConfig
 from flash.data.rows import Row
 from flash.errors import InputError, suggest
 

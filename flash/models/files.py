@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the Hub."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    (disable_progress_bars if patterns == _DESCRIPTION_FILES else enable_progress_bars)()
+    is_large = patterns != _DESCRIPTION_FILES
+    (enable_progress_bars if is_large and sys.stderr.isatty() else disable_progress_bars)()
     # consolidated.* repeats the weights in another layout.
     skipped = ["*/*", "consolidated*"]
     try:

@@ -24,6 +24,8 @@ class VerlBackend:
         self._sleeps = job.plan["engine_mode"] == "sleep"
         self._exchange = job.scratch / "adapter"
         self._version = 0
+        rollout = job.config.rollout
+        self._wave = max(rollout.prompts_per_step * rollout.group_size, job.plan["max_num_seqs"])
         self._workers = cluster.start_workers(job, config, LoraWorker)
         self._replicas = self._make_replicas(config)
         events.phase("loading the trainer and vLLM")
@@ -38,6 +40,13 @@ class VerlBackend:
         self._sync()
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        # An evaluation goes in waves: each prompt admitted mid-way costs a pass with no graph.
+        waves = (
+            prompts[start : start + self._wave] for start in range(0, len(prompts), self._wave)
+        )
+        return [generated for wave in waves for generated in self._generate_wave(wave, sampling)]
+
+    def _generate_wave(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         # Whole runs of neighbours, so that a group's prompt is computed on one replica.
         size = ceil(len(prompts) / len(self._replicas))
         shares = self._wait(

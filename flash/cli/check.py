@@ -57,14 +57,14 @@ def _print_data(data: PreparedData) -> None:
                 name,
                 f"{measures.rows:,}",
                 f"{measures.dropped:,}",
-                measures.prompt_column,
+                measures.format,
                 f"mean {measures.tokens / measures.rows:.0f}, longest {measures.longest:,}",
                 short_path(measures.source),
             )
             for name, split in zip(("train", "eval"), data.splits, strict=False)
             for measures in [split.measures]
         ),
-        ("Data", "Rows", "Dropped", "Column", "Prompt tokens", "From"),
+        ("Data", "Rows", "Dropped", "Format", "Prompt tokens", "From"),
     )
 
 

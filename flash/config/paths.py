@@ -1,5 +1,6 @@
 """Makes the config's paths absolute, and refuses those that lead nowhere."""
 
+import glob
 import os
 import re
 from collections.abc import Callable
@@ -28,6 +29,13 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
         "train": resolved("data.train", config.data.train, _data),
         "eval": resolved("data.eval", config.data.eval, _data),
     }
+    if config.data.eval is not None and config.data.eval_fraction is not None:
+        raise origins.refuse(
+            "data.eval_fraction", "data.eval already names the held-out rows. Remove one of them."
+        )
+    teacher = config.teacher.model
+    if not getattr(config.teacher, "url", None):
+        teacher = resolved("teacher.model", teacher, _model)
     lora = {"init_from": resolved("lora.init_from", config.lora.init_from, _adapter)}
     return config.model_copy(
         update={
@@ -36,6 +44,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
             "output": resolved("output", config.output, _output),
             "data": config.data.model_copy(update=data),
             "lora": config.lora.model_copy(update=lora),
+            "teacher": config.teacher.model_copy(update={"model": teacher}),
         }
     )
 
@@ -44,6 +53,18 @@ def split_environment(spec: str) -> tuple[str, str | None]:
     """'file.py:name' to its file and name. The file's own path may hold colons."""
     file, colon, name = spec.rpartition(":")
     return (file, name) if colon and name.isidentifier() else (spec, None)
+
+
+def data_files(source: str) -> list[Path]:
+    """The file of that name if there is one, else the files that it matches as a pattern."""
+    if Path(source).exists():
+        return [Path(source)]
+    # Folders that exist are taken by name too, whatever characters they hold.
+    root = next(folder for folder in Path(source).parents if folder.is_dir())
+    names = glob.glob(os.path.relpath(source, root), root_dir=root, recursive=True)  # noqa: PTH207
+    # Excel keeps a lock file, ~$NAME, beside a workbook that is open.
+    files = (root / name for name in sorted(names))
+    return [file for file in files if file.is_file() and not file.name.startswith("~$")]
 
 
 _Resolver = Callable[[str, str, Origins], str]
@@ -76,9 +97,13 @@ def _model(key: str, value: str, origins: Origins) -> str:
 def _data(key: str, value: str, origins: Origins) -> str:
     path = _absolute(key, value, origins)
     if path.is_dir():
-        raise origins.refuse(key, f"'{key}' names the folder {path}. Name a file in it.")
-    if path.exists():
+        raise origins.refuse(
+            key, f"'{key}' names the folder {path}. Name a file in it, or several as in *.jsonl."
+        )
+    if data_files(str(path)):
         return str(path)
+    if any(character in value for character in "*?["):
+        raise origins.refuse(key, f"'{key}' names {path}, which matches no file. Check the path.")
     if _HUB_NAME.fullmatch(value) and path.suffix.lower() not in DATA_SUFFIXES:
         return value
     raise _not_found(key, path, origins)

@@ -19,8 +19,22 @@ class Chat:
     def render_prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """A model without a template gets the turns' text alone."""
         if not self.has_template:
-            return "\n\n".join(map(message_text, messages))
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
+            end = self.tokenizer.eos_token or ""
+            return "".join(text + end * bool(answer) for text, answer in plain_pieces(messages))
+        return self.render(messages, tools, add_generation_prompt=True)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """The conversation, as the model's template writes it."""
+        options = {
+            "tools": tools,
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+        }
         return str(self.tokenizer.apply_chat_template(messages, **self._template_kwargs | options))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -44,3 +58,20 @@ class Chat:
             range(len(tokens)), True, key=lambda n: self.decode(tokens[:n]).startswith(text)
         )
         return length, text, True
+
+
+def plain_pieces(messages: list[Message]) -> list[tuple[str, Message | None]]:
+    """The text for a model without a template, cut around each answer, which comes with its turn.
+
+    An answer follows its prompt directly, as a sampled one does. Other turns follow a blank line.
+    """
+    pieces: list[tuple[str, Message | None]] = []
+    for message in messages:
+        text = message_text(message)
+        if message["role"] == "assistant":
+            pieces.append((text, message))
+        elif pieces and pieces[-1][1] is None:
+            pieces[-1] = (f"{pieces[-1][0]}\n\n{text}", None)
+        else:
+            pieces.append((f"\n\n{text}" if pieces else text, None))
+    return pieces

@@ -1,60 +1,25 @@
 """Tokenises and measures the data before launch, so that no row can fail mid-run."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flash.config.schema import RunConfig
+from flash.data import notices
 from flash.data.chat import Chat
-from flash.data.prompts import find_prompt_column, prompt_messages
-from flash.data.rows import Row, read_rows
+from flash.data.conversations import Conversation, read_conversations
+from flash.data.encoders import Encoded, Encoder
+from flash.data.fingerprints import Fingerprints
+from flash.data.measures import Measures
+from flash.data.readers.sources import read_source
+from flash.data.rows import ReadLog, batches
 from flash.data.store import Example, ExampleStore
-from flash.errors import InputError, count, first_line
-
-ROWS_PER_BATCH = 512
-
-
-@dataclass
-class Measures:
-    """What one pass over a source found."""
-
-    source: str
-    prompt_column: str = ""
-    rows: int = 0
-    dropped: int = 0
-    tokens: int = 0
-    longest: int = 0
-    longest_dropped: int = 0
-    first_dropped: str = ""
-    first_row: str = ""
-    columns: dict[str, str | None] = field(default_factory=dict)
-    """Every column, with the first row that lacks it."""
-
-    def add(self, example: Example) -> None:
-        self.first_row = self.first_row or example.place
-        for name in example.row:
-            self.columns.setdefault(name, self.first_row if self.rows else None)
-        for name in self.columns.keys() - example.row.keys():
-            self.columns[name] = self.columns[name] or example.place
-        self.rows += 1
-        self.tokens += len(example.tokens)
-        self.longest = max(self.longest, len(example.tokens))
-
-    def drop(self, example: Example) -> None:
-        self.dropped += 1
-        self.first_dropped = self.first_dropped or example.place
-        self.longest_dropped = max(self.longest_dropped, len(example.tokens))
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "rows": self.rows,
-            "dropped": self.dropped,
-            "prompt_column": self.prompt_column,
-            "longest_prompt_tokens": self.longest,
-            "mean_prompt_tokens": round(self.tokens / self.rows, 1),
-        }
+from flash.errors import InputError, count
 
 
 @dataclass(frozen=True)
@@ -78,71 +43,119 @@ class PreparedData:
         return self.train.measures.as_json() | {"eval": held_out}
 
 
-def prepare_data(config: RunConfig, chat: Chat, scratch: Path) -> PreparedData:
+def prepare_data(
+    config: RunConfig, chat: Chat, scratch: Path, algorithm: str = "grpo"
+) -> PreparedData:
+    """Whole conversations with their trained positions for "sft"; prompts for the others."""
     data = config.data
-
-    def prepare(name: str, source: str, split: str, max_rows: int | None) -> Split:
-        measures = Measures(source)
-        rows = islice(read_rows(source, data.subset, split), max_rows)
-        examples = ExampleStore.write(scratch / name, _examples(rows, config, chat, measures))
-        if not measures.rows:
-            raise InputError(_dropped(measures, config) or f"{source}: has no rows.")
-        return Split(examples, measures)
-
-    train = prepare("train", data.train, data.split, None)
-    _check_fills_a_step(train.measures, config)
+    preparer = _Preparer(config, chat, algorithm == "sft")
+    train, seen = preparer.read(scratch / "train", data.train, data.split, None)
     held_out = None
     if data.eval is not None:
-        held_out = prepare("eval", data.eval, data.eval_split, config.eval.max_rows)
-    prepared = PreparedData(train, held_out, [])
-    prepared.warnings.extend(filter(None, (_dropped(s.measures, config) for s in prepared.splits)))
-    if not chat.has_template:
-        prepared.warnings.append("The model has no chat template, so prompts are plain text.")
-    return prepared
+        held_out, seen_in_eval = preparer.read(
+            scratch / "eval", data.eval, data.eval_split, config.eval.max_rows
+        )
+        shared = seen_in_eval.shared_with(seen)
+        preparer.warnings += notices.leaks(shared, held_out.examples, train.examples)
+    elif data.eval_fraction is not None:
+        train, held_out = _hold_out(train, seen.held_out(data.eval_fraction), config.eval.max_rows)
+    if algorithm != "sft":
+        _check_fills_a_step(train.measures, config)
+    warnings = dict.fromkeys(preparer.warnings) | preparer.encoder.warnings
+    return PreparedData(train, held_out, list(warnings))
 
 
-def _examples(
-    rows: Iterator[Row], config: RunConfig, chat: Chat, measures: Measures
-) -> Iterable[Example]:
-    while batch := list(islice(rows, ROWS_PER_BATCH)):
-        column = measures.prompt_column or find_prompt_column(batch[0], config.data.prompt_column)
-        measures.prompt_column = column
-        conversations = [prompt_messages(row, column, config.data) for row in batch]
-        texts = [_render(chat, row, turns) for row, turns in zip(batch, conversations, strict=True)]
-        for row, messages, tokens in zip(batch, conversations, chat.encode(texts), strict=True):
-            example = Example(row.place, row.values, messages, tokens)
-            if len(tokens) > config.rollout.max_prompt_tokens:
-                measures.drop(example)
-            else:
-                measures.add(example)
-                yield example
+class _Preparer:
+    def __init__(self, config: RunConfig, chat: Chat, is_sft: bool) -> None:
+        self._config, self._is_sft = config, is_sft
+        self._limit = config.train.max_tokens if is_sft else config.rollout.max_prompt_tokens
+        self.encoder = Encoder(chat, self._limit)
+        self.warnings: list[str] = []
+
+    def read(
+        self, path: Path, source: str, split: str, max_rows: int | None
+    ) -> tuple[Split, Fingerprints]:
+        data, log = self._config.data, ReadLog()
+        measures, seen = Measures(source, self._is_sft), Fingerprints(data.eval_seed)
+        conversations = chain.from_iterable(
+            read_conversations(rows, data, self._is_sft)
+            for rows in read_source(source, data, split, log)
+        )
+        examples = ExampleStore.write(
+            path, self._examples(islice(conversations, max_rows), measures, seen)
+        )
+        measures.empty_rows = log.empty_rows
+        losses = notices.losses(measures, self._config)
+        if not measures.rows:
+            raise InputError("\n".join(losses) or f"{source}: has no rows.")
+        self.warnings += log.warnings + losses + notices.repeats(seen.repeats(), examples)
+        return Split(examples, measures), seen
+
+    def _examples(
+        self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints
+    ) -> Iterator[Example]:
+        encode = self.encoder.whole if self._is_sft else self.encoder.prompts
+        fit = self._fit_whole if self._is_sft else self._fit_prompt
+        for found, alike in groupby(conversations, lambda conversation: conversation.format):
+            if found not in measures.formats:
+                measures.formats.append(found)
+            for batch in batches(alike):
+                for conversation, encoded in zip(batch, encode(batch), strict=True):
+                    if example := fit(conversation, encoded, measures):
+                        measures.add(example)
+                        seen.add(conversation, self._config.data.system_prompt)
+                        yield example
+
+    def _fit_prompt(
+        self, conversation: Conversation, encoded: Encoded, measures: Measures
+    ) -> Example | None:
+        row = conversation.row
+        if _length(encoded) > self._limit:
+            measures.too_long.add(row.place, _length(encoded))
+            return None
+        return Example(
+            row.place, row.values, conversation.messages, encoded.tokens, tools=conversation.tools
+        )
+
+    def _fit_whole(
+        self, conversation: Conversation, encoded: Encoded, measures: Measures
+    ) -> Example | None:
+        place, is_long = conversation.row.place, _length(encoded) > self._limit
+        within = ((max(start, 1), min(end, self._limit)) for start, end in encoded.trained)
+        trained = [(start, end) for start, end in within if start < end]
+        if not trained:
+            tally = measures.too_long if is_long and encoded.trained else measures.unanswered
+            tally.add(place, _length(encoded))
+            return None
+        if is_long:
+            measures.truncated.add(place, _length(encoded))
+        return Example(place, {}, [], encoded.tokens[: self._limit], trained, conversation.tools)
 
 
-def _render(chat: Chat, row: Row, messages: list[dict[str, Any]]) -> str:
-    tools = row.values.get("tools")
-    try:
-        text = chat.render_prompt(messages, tools if isinstance(tools, list) and tools else None)
-        text.encode()
-    except UnicodeEncodeError:
+def _length(encoded: Encoded) -> float:
+    return math.inf if encoded.is_clipped else len(encoded.tokens)
+
+
+def _hold_out(whole: Split, is_held: np.ndarray, max_rows: int | None) -> tuple[Split, Split]:
+    """What was dropped or cut on reading stays on train's account."""
+    read = whole.measures
+    if not is_held.any():
         raise InputError(
-            f"{row.place}: holds half of a Unicode character. Mend or remove the row."
-        ) from None
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InputError(
-            f"{row.place}: the model's chat template refused this conversation: "
-            f"{first_line(error)}\n  Check its roles, and data.system_prompt."
-        ) from None
-    return text
+            f"{read.source}: has only one distinct prompt, so none can be held out. "
+            "Add rows, or remove data.eval_fraction."
+        )
 
+    def part(name: str, indices: np.ndarray, measures: Measures) -> Split:
+        examples = whole.examples.subset(name, indices)
+        for example in examples:
+            measures.add(example)
+        return Split(examples, measures)
 
-def _dropped(measures: Measures, config: RunConfig) -> str:
-    if not measures.dropped:
-        return ""
+    kept = replace(read, rows=0, tokens=0, trained_tokens=0, longest=0, first_row="", columns={})
+    held = Measures(read.source, read.is_sft, read.formats)
     return (
-        f"Dropped {measures.dropped:,} of {count(measures.dropped + measures.rows, 'row')}, whose "
-        f"prompts are over {config.rollout.max_prompt_tokens:,} tokens (first: "
-        f"{measures.first_dropped}). rollout.max_prompt_tokens={measures.longest_dropped} "
-        "keeps them all."
+        part("kept", np.flatnonzero(~is_held), kept),
+        part("held", np.flatnonzero(is_held)[:max_rows], held),
     )
 
 
@@ -152,5 +165,5 @@ def _check_fills_a_step(measures: Measures, config: RunConfig) -> None:
         raise InputError(
             f"{measures.source}: has {count(measures.rows, 'usable row')}, but one step takes "
             f"{needed}. Add rows, or set rollout.prompts_per_step={measures.rows}. "
-            f"{_dropped(measures, config)}".strip()
+            f"{' '.join(notices.losses(measures, config))}".strip()
         )

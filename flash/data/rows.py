@@ -1,12 +1,15 @@
-"""Reads a data file or a Hub dataset as a stream of rows."""
+"""What every reader yields, and the limit that all of them keep."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
-from flash.errors import InputError, first_line
+from flash.errors import InputError
+
+MAX_ROW_SIZE = 16 << 20
+"""In characters: about four million tokens."""
+ROWS_PER_BATCH = 512
+SIZE_PER_BATCH = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -14,66 +17,41 @@ class Row:
     place: str
     """Where the row is, for messages: 'train.jsonl:12'."""
     values: dict[str, Any]
+    size: int = 0
+    """Roughly, in characters."""
 
 
-def read_rows(source: str, subset: str | None = None, split: str = "train") -> Iterator[Row]:
-    """`source` is an absolute path, or else the name of a Hub dataset."""
-    path = Path(source)
-    if not path.is_absolute():
-        yield from _hub_rows(source, subset, split)
-        return
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_file}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"{path}: Flash reads .jsonl and .json files. Save the data as one.")
-    try:
-        yield from readers[path.suffix.lower()](path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+@dataclass
+class ReadLog:
+    """What the readers passed over, or had to assume."""
+
+    empty_rows: int = 0
+    warnings: list[str] = field(default_factory=list)
 
 
-def _json_lines(path: Path) -> Iterator[Row]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _row(f"{path}:{number}", _parse(line.rstrip(), path, number))
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
 
 
-def _json_file(path: Path) -> Iterator[Row]:
-    text = path.read_text(encoding="utf-8-sig")
-    if not text.lstrip().startswith("["):
-        yield from _json_lines(path)
-        return
-    for number, value in enumerate(_parse(text, path, 1), 1):
-        yield _row(f"{path}, row {number}", value)
+_S = TypeVar("_S", bound=_Sized)
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg} at column "
-            f"{error.colno}. Mend or remove the line."
-        ) from None
+def batches(items: Iterable[_S]) -> Iterator[list[_S]]:
+    """Bounded in size too, so that long rows take no more memory than short ones."""
+    batch: list[_S] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += item.size
+        if len(batch) == ROWS_PER_BATCH or size >= SIZE_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def _row(place: str, value: Any) -> Row:
-    if not isinstance(value, dict):
-        raise InputError(f'{place}: a row should be an object, such as {{"prompt": "..."}}.')
-    return Row(place, value)
-
-
-def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
-    import datasets
-
-    try:
-        dataset = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # datasets has no common base class for its errors.
-        raise InputError(
-            f"'{name}' is not a file here, and did not load as a Hub dataset: {first_line(error)}\n"
-            "  Check the name, data.subset and the split, and 'hf auth login' if it is private."
-        ) from None
-    for number, values in enumerate(dataset, 1):
-        yield Row(f"{name} ({split}), row {number}", values)
+def too_large(place: str, advice: str = "Split or remove it.") -> InputError:
+    return InputError(
+        f"{place}: this row is over the limit of {MAX_ROW_SIZE:,} characters. {advice}"
+    )

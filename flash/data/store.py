@@ -1,13 +1,15 @@
 """Tokenised examples in a scratch file, so that memory does not grow with the data."""
 
 import pickle
-from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from flash.data.prompts import Message
+
+_OFFSET = struct.Struct("q")
 
 
 @dataclass(frozen=True)
@@ -15,32 +17,59 @@ class Example:
     place: str
     row: dict[str, Any]
     messages: list[Message]
+    """The prompt. SFT keeps neither this nor the row."""
     tokens: list[int]
+    """The prompt's rendering, or for SFT the whole conversation's."""
+    trained: list[tuple[int, int]] = field(default_factory=list)
+    """SFT's trained positions, as half-open ranges. Position 0 has nothing to be predicted from."""
+    tools: list[Any] | None = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(end - start for start, end in self.trained)
 
 
 @dataclass(frozen=True)
 class ExampleStore:
-    """Pickled, since rows hold any value. The file is private to one run and never outlives it."""
+    """Pickled, since rows hold any value. The files are private to one run and never outlive it."""
 
     path: Path
-    offsets: "array[int]"
+    index: Path
+    """Where in `path` each example starts."""
+    length: int
 
     @classmethod
     def write(cls, path: Path, examples: Iterable[Example]) -> "ExampleStore":
-        offsets = array("q")
-        with path.open("wb") as file:
+        index, length = path.with_name(f"{path.name}.index"), 0
+        with path.open("wb") as file, index.open("wb") as offsets:
             for example in examples:
-                offsets.append(file.tell())
+                offsets.write(_OFFSET.pack(file.tell()))
                 pickle.dump(example, file)
-        return cls(path, offsets)
+                length += 1
+        return cls(path, index, length)
 
     def __len__(self) -> int:
-        return len(self.offsets)
+        return self.length
+
+    def __iter__(self) -> Iterator[Example]:
+        return self._read(range(self.length))
 
     def take(self, indices: Iterable[int]) -> list[Example]:
-        examples = []
-        with self.path.open("rb") as file:
-            for index in indices:
-                file.seek(self.offsets[index])
-                examples.append(pickle.load(file))
-        return examples
+        return list(self._read(indices))
+
+    def subset(self, name: str, indices: Iterable[int]) -> "ExampleStore":
+        """Some of the examples, without copying them."""
+        index = self.path.with_name(f"{name}.index")
+        with self.index.open("rb") as offsets, index.open("wb") as chosen:
+            chosen.writelines(_OFFSET.pack(self._offset(offsets, number)) for number in indices)
+        return ExampleStore(self.path, index, index.stat().st_size // _OFFSET.size)
+
+    def _read(self, indices: Iterable[int]) -> Iterator[Example]:
+        with self.path.open("rb") as file, self.index.open("rb") as offsets:
+            for number in indices:
+                file.seek(self._offset(offsets, number))
+                yield pickle.load(file)
+
+    def _offset(self, offsets: BinaryIO, number: int) -> int:
+        offsets.seek(range(self.length)[number] * _OFFSET.size)
+        return int(_OFFSET.unpack(offsets.read(_OFFSET.size))[0])

@@ -1,0 +1,118 @@
+"""Turns rows into conversations."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
+
+from flash.config.data import DataConfig
+from flash.data.cells import as_text, is_empty, unpacked
+from flash.data.columns import with_mapped, with_plain_names
+from flash.data.formats import CONVERSATION_COLUMNS, Format, recognise
+from flash.data.prompts import Message, without_answer
+from flash.data.rows import Row, batches
+from flash.data.turns import BrokenValue, holds_turns, read_tools, read_turns
+from flash.errors import InputError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    row: Row
+    format: Format
+    messages: list[Message]
+    """With the answers for SFT, and without the closing one otherwise."""
+    tools: list[Any] | None
+
+    @property
+    def size(self) -> int:
+        return self.row.size
+
+
+def read_conversations(
+    rows: Iterator[Row], config: DataConfig, with_answers: bool
+) -> Iterator[Conversation]:
+    """The rows are those of one file, which has one format."""
+    groups = batches(map(with_plain_names, rows))
+    if first := next(groups, None):
+        found = recognise(first, config, with_answers)
+        for row in chain(first, chain.from_iterable(groups)):
+            yield _conversation(with_mapped(row, found.mapping), found, config, with_answers)
+
+
+def _conversation(row: Row, found: Format, config: DataConfig, with_answers: bool) -> Conversation:
+    def read(column: str, reader: Callable[[Any], _T]) -> _T:
+        try:
+            return reader(row.values.get(column))
+        except BrokenValue as error:
+            name = found.mapping.get(column, column)
+            raise InputError(f"{row.place}: '{name}' {error}. Mend or remove the row.") from None
+
+    extra = as_text(row.values.get(found.input)) if found.input else ""
+    is_whole = found.prompt in CONVERSATION_COLUMNS
+    messages = read(found.prompt, lambda value: _prompt(value, extra, is_whole))
+    if found.is_plain_text and with_answers:
+        return Conversation(row, found, messages, None)
+    if found.name == "Alpaca":
+        messages = read("history", _history) + messages
+    if found.completion:
+        # Answers inside a prompt are its examples, not what the row teaches.
+        messages = [m | {"weight": 0} if _is_shown(m, found) else m for m in messages]
+        messages += read(found.completion, _completion)
+    elif not with_answers:
+        messages = without_answer(messages)
+        if all(message["role"] == "system" for message in messages):
+            raise InputError(
+                f"{row.place}: '{found.prompt}' has no user turn. Mend or remove the row."
+            )
+    own = row.values.get("system")
+    system = own if isinstance(own, str) and own.strip() else config.system_prompt
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return Conversation(row, found, messages, read("tools", read_tools))
+
+
+def _is_shown(message: Message, found: Format) -> bool:
+    return message["role"] == "assistant" and found.name != "Alpaca"
+
+
+def _prompt(value: Any, extra: str, is_whole: bool) -> list[Message]:
+    inner = unpacked(value)
+    if is_empty(inner if is_whole else value):
+        raise BrokenValue("is missing or empty")
+    is_list = isinstance(inner, list) or (isinstance(inner, str) and inner.lstrip()[:1] == "[")
+    if holds_turns(inner) or isinstance(value, list | dict) or (is_whole and is_list):
+        messages = read_turns(inner)
+    elif isinstance(value, bytes):
+        raise BrokenValue("holds bytes, not text")
+    else:
+        messages = [{"role": "user", "content": as_text(value)}]
+    if extra.strip():
+        asked = without_answer(messages) or messages
+        asked[-1]["content"] += f"\n\n{extra}"
+    return messages
+
+
+def _completion(value: Any) -> list[Message]:
+    if holds_turns(turns := unpacked(value)) and {"content", "value", "tool_calls"} & set(turns[0]):
+        return read_turns(turns)
+    if isinstance(value, dict) and value.get("role") == "assistant":
+        return read_turns([value])
+    if isinstance(value, bytes):
+        raise BrokenValue("holds bytes, not text")
+    return [{"role": "assistant", "content": as_text(value)}]
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, as [question, answer] pairs."""
+    pairs = unpacked(value)
+    if is_empty(pairs):
+        return []
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise BrokenValue("should be a list of [question, answer] pairs")
+    return [
+        {"role": role, "content": as_text(text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]

@@ -1,0 +1,78 @@
+"""What one pass over a source found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from flash.data.formats import Format
+from flash.data.store import Example
+
+
+@dataclass
+class Tally:
+    """The rows to which one thing happened."""
+
+    rows: int = 0
+    first: str = ""
+    longest: float = 0
+    """In tokens. Infinite if some row was too long to count."""
+
+    def add(self, place: str, tokens: float = 0) -> None:
+        self.rows += 1
+        self.first = self.first or place
+        self.longest = max(self.longest, tokens)
+
+
+@dataclass
+class Measures:
+    source: str
+    is_sft: bool = False
+    formats: list[Format] = field(default_factory=list)
+    """More than one only where a pattern matched files that differ."""
+    too_long: Tally = field(default_factory=Tally)
+    unanswered: Tally = field(default_factory=Tally)
+    truncated: Tally = field(default_factory=Tally)
+    empty_rows: int = 0
+    rows: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    longest: int = 0
+    first_row: str = ""
+    columns: dict[str, str | None] = field(default_factory=dict)
+    """Every column, with the first row that lacks it."""
+
+    @property
+    def dropped(self) -> int:
+        return self.too_long.rows + self.unanswered.rows
+
+    @property
+    def format(self) -> str:
+        return ", ".join(dict.fromkeys(found.name for found in self.formats))
+
+    def add(self, example: Example) -> None:
+        self.first_row = self.first_row or example.place
+        if example.row.keys() != self.columns.keys():
+            for name in example.row:
+                self.columns.setdefault(name, self.first_row if self.rows else None)
+            for name in self.columns.keys() - example.row.keys():
+                self.columns[name] = self.columns[name] or example.place
+        self.rows += 1
+        self.tokens += len(example.tokens)
+        self.trained_tokens += example.trained_tokens
+        self.longest = max(self.longest, len(example.tokens))
+
+    def as_json(self) -> dict[str, Any]:
+        common = {"rows": self.rows, "dropped": self.dropped, "format": self.format}
+        mean = round(self.tokens / self.rows, 1)
+        if not self.is_sft:
+            return common | {
+                "prompt_column": self.formats[0].columns[0],
+                "longest_prompt_tokens": self.longest,
+                "mean_prompt_tokens": mean,
+            }
+        return common | {
+            "truncated": self.truncated.rows,
+            "tokens": self.tokens,
+            "trained_tokens": self.trained_tokens,
+            "longest_tokens": self.longest,
+            "mean_tokens": mean,
+        }

@@ -1,0 +1,110 @@
+"""Puts OpenAI's and ShareGPT's turns, tools and tool calls in the shape that templates expect."""
+
+from typing import Any
+
+from flash.data.cells import as_text, is_empty, unpacked
+from flash.data.prompts import Message
+
+ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "ipython": "tool",
+    "observation": "tool",
+    "function_response": "tool",
+}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REWRITTEN = ("role", "from", "content", "value", "tool_calls", "function_call")
+
+
+class BrokenValue(Exception):
+    """What is wrong with a value. The caller knows its row and column."""
+
+
+def holds_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def read_turns(value: Any) -> list[Message]:
+    if not isinstance(value, list):
+        cause = "is not valid JSON" if isinstance(value, str) else "is something else"
+        raise BrokenValue(f"should be a list of messages with a role and content, but {cause}")
+    messages = []
+    for number, turn in enumerate(value, 1):
+        try:
+            messages.append(_message(turn))
+        except BrokenValue as error:
+            raise BrokenValue(f"has a turn, number {number}, that {error}") from None
+    return messages
+
+
+def read_tools(value: Any) -> list[Any] | None:
+    tools = unpacked(value)
+    if is_empty(tools):
+        return None
+    if isinstance(tools, dict):
+        return [tools]
+    if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
+        raise BrokenValue("should be a list of tool definitions, but is not valid JSON")
+    tools = [unpacked(tool) for tool in tools] if isinstance(tools, list) else [tools]
+    # A column of this name may also be a mere label, such as "calculator".
+    return tools if all(isinstance(tool, dict) for tool in tools) else None
+
+
+def _message(turn: Any) -> Message:
+    if not isinstance(turn, dict):
+        raise BrokenValue("is not an object with a role and content")
+    speaker = turn.get("role") or turn.get("from")
+    if not isinstance(speaker, str):
+        raise BrokenValue("has no role")
+    speaker = speaker.strip().lower()
+    if speaker not in ROLES:
+        raise BrokenValue(f"has the role '{speaker:.40}', not system, user, assistant or tool")
+    content = turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        content, calls = None, content
+    elif not calls and "content" not in turn and "value" not in turn:
+        raise BrokenValue("has no content")
+    message: Message = {"role": ROLES[speaker], "content": _text(content, ROLES[speaker])}
+    if calls := unpacked(calls):
+        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
+    # Templates test whether a key is there, so a null one must not be.
+    return message | {k: v for k, v in turn.items() if k not in _REWRITTEN and v is not None}
+
+
+def _text(content: Any, role: str) -> str:
+    """Text templates would print null as 'None', and a list of parts with its brackets."""
+    if not isinstance(content, list):
+        return as_text(content)
+    kinds = [part.get("type", "text") if isinstance(part, dict) else "text" for part in content]
+    are_parts = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content)
+    if role == "tool" and not are_parts:
+        return as_text(content)
+    if other := [kind for kind in kinds if kind not in _TEXT_PARTS]:
+        raise BrokenValue(f"has a part of type '{other[0]}', and Flash trains on text alone")
+    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise BrokenValue("has a part with no text")
+    return "".join(map(str, texts))
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BrokenValue("has a tool call with no function name")
+    # OpenAI keeps arguments as JSON text, which a template would quote a second time.
+    arguments = unpacked(function.get("arguments") or {})
+    kept = {"id": call["id"]} if call.get("id") is not None else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return kept | {"type": "function", "function": function}

@@ -1,0 +1,144 @@
+"""HTTP to a teacher's server: its address, key, time limit and retries."""
+
+import asyncio
+import os
+import re
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import httpx
+
+from flash.errors import InputError, first_line
+from flash.runs.redact import MARK, redact
+from flash.teachers.backoff import pause_seconds
+from flash.teachers.replies import read_error
+
+Result = TypeVar("Result")
+_LONGEST_QUOTE = 300
+_API_PATH = re.compile(r"(/v1(/chat)?(/completions)?)?$")
+
+
+class NoAnswer(Exception):
+    """Its message completes 'the teacher ...', and is safe to show."""
+
+    def __init__(self, reason: str, status: int | None = None, retry_after: str | None = None):
+        super().__init__(reason)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 429) or self.status >= 500
+
+
+class Connection:
+    """Runs an event loop of its own, because only cancelling a task limits a whole request.
+
+    httpx's time limits apply to each read, so a trickling reply would outlast them.
+    """
+
+    def __init__(self, url: str, api_key_env: str | None, timeout_seconds: float) -> None:
+        self._base = _base_url(url)
+        self.shown_url = str(self._base.copy_with(userinfo=b"", query=None))
+        self._key_variable = api_key_env
+        self._timeout_seconds = timeout_seconds
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._client: httpx.AsyncClient | None = None
+        self._starting = threading.Lock()
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        with self._starting:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            # Ctrl-C must not leave requests running.
+            future.cancel()
+
+    def close(self) -> None:
+        if self._client is not None:
+            self.run(self._client.aclose())
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop = self._client = None
+
+    def key_problem(self) -> str | None:
+        key = self._key()
+        if self._key_variable is None or (key and key.isascii() and key.isprintable()):
+            return None
+        # A key pasted in place of the variable's name must not be shown.
+        is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self._key_variable)
+        variable = f"the variable {self._key_variable}" if is_name else "a variable"
+        state = "holds characters that no key has" if key else "is not set"
+        return (
+            f"teacher.api_key_env names {variable}, which {state}. Export the key under that "
+            "name, or remove teacher.api_key_env if the server needs none."
+        )
+
+    def quote(self, text: str) -> str:
+        """A server's own words, made safe and short. Some repeat the key that they refuse."""
+        if key := self._key():
+            text = text.replace(key, MARK)
+        return " ".join(redact(text).split())[:_LONGEST_QUOTE].rstrip(".")
+
+    async def fetch(self, path: str, payload: dict[str, Any] | None, retries: int) -> bytes:
+        """Posts the payload, or gets the path if there is none."""
+        for failures in range(1, retries + 1):
+            try:
+                return await self._fetch_once(path, payload)
+            except NoAnswer as failure:
+                if not failure.may_pass:
+                    raise
+                await asyncio.sleep(pause_seconds(failures, failure.retry_after))
+        return await self._fetch_once(path, payload)
+
+    async def _fetch_once(self, path: str, payload: dict[str, Any] | None) -> bytes:
+        if self._client is None:
+            # Following a redirect would hand the prompts, and perhaps the key, to another host.
+            limits = httpx.Limits(max_connections=None)
+            self._client = httpx.AsyncClient(follow_redirects=False, timeout=None, limits=limits)
+        url = self._base.copy_with(path=f"{self._base.path}/{path}")
+        headers = {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                response = await self._client.request(
+                    "GET" if payload is None else "POST", url, json=payload, headers=headers
+                )
+        except TimeoutError:
+            limit = f"teacher.timeout_seconds={self._timeout_seconds:g}"
+            raise NoAnswer(f"did not answer within {limit}") from None
+        except (httpx.HTTPError, OSError) as error:
+            raise NoAnswer(f"could not be reached ({self.quote(first_line(error))})") from None
+        if response.is_success:
+            return response.content
+        if response.has_redirect_location:
+            said = f"a redirect to {response.headers['location']}"
+        else:
+            said = read_error(response.content) or response.reason_phrase
+        reason = f"answered {response.status_code} ({self.quote(said)})"
+        raise NoAnswer(reason, response.status_code, response.headers.get("retry-after"))
+
+    def _key(self) -> str:
+        return os.environ.get(self._key_variable, "").strip() if self._key_variable else ""
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    # On leaving, the runner cancels what remains and closes the loop.
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+
+
+def _base_url(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url.strip())
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise InputError(
+            "teacher.url is not a web address. It should look like http://localhost:8000/v1."
+        )
+    return parsed.copy_with(path=_API_PATH.sub("/v1", parsed.path.rstrip("/"), count=1))

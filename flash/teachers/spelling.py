@@ -57,10 +57,13 @@ def continuation_encoder(tokenizer: Any) -> Any:
     from tokenizers import Tokenizer
 
     description = json.loads(tokenizer.backend_tokenizer.to_str())
-    for step in _steps(description):
+    steps = list(_steps(description))
+    # Where splitting drops the spaces, only the prefix on each word brings them back.
+    drops_spaces = any(step["type"] == "WhitespaceSplit" for step in steps)
+    for step in steps:
         if step["type"] == "Prepend":
             step.update(type="Sequence", normalizers=[])
-        elif step["type"] == "Metaspace":
+        elif step["type"] == "Metaspace" and not drops_spaces:
             step["prepend_scheme"] = "never"
         elif step["type"] == "ByteLevel":
             step["add_prefix_space"] = False

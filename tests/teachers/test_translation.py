@@ -21,6 +21,7 @@ KINDS = {
     "metaspace": kinds.sentencepiece,
     "legacy": lambda: kinds.sentencepiece(legacy=True),
     "unigram": kinds.unigram,
+    "words": lambda: kinds.unigram(drops_spaces=True),
     "nfc": lambda: kinds.byte_level(merges=20, normaliser="nfc"),
     "harsh": lambda: kinds.byte_level(merges=25, normaliser="harsh"),
     "no fallback": lambda: kinds.sentencepiece(byte_fallback=False),
@@ -35,7 +36,12 @@ FAITHFUL = [
     ("metaspace", "bpe"),
     ("legacy", "bytes"),
 ]
-LOSSY = [("bpe", "nfc"), ("bpe", "harsh"), ("metaspace", "harsh"), ("bpe", "no fallback")]
+LOSSY = [
+    ("bpe", "nfc"),
+    ("bpe", "harsh"),
+    ("metaspace", "harsh"),
+    ("bpe", "no fallback"),
+]
 FRAGMENTS = [
     "the",
     " the",
@@ -208,6 +214,11 @@ def test_invalid_bytes_cost_only_their_own_signal():
 )
 def test_only_what_the_teacher_changes_goes_without_signal(teacher, text, spans):
     assert outcome("bytes", teacher, letters(text))[1].spans.tolist() == spans
+
+
+def test_a_teacher_that_splits_on_whitespace_still_sees_the_spaces():
+    sent, signal = outcome("bpe", "words", tokens_of("bpe", "the", " the"))
+    assert (sent, signal.spans.tolist()) == ([b" the", b" the"], [0, 1])
 
 
 def test_special_and_padding_tokens_are_not_sent_as_text():

@@ -67,10 +67,11 @@ def sentencepiece(legacy=False, byte_fallback=True, **options):
     return wrap(core, **options)
 
 
-def unigram(**options):
+def unigram(drops_spaces=False, **options):
     pieces = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)] + _learnt_pieces()[0]
     core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
-    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    splitting = [pre_tokenizers.WhitespaceSplit()] if drops_spaces else []
+    core.pre_tokenizer = pre_tokenizers.Sequence([*splitting, pre_tokenizers.Metaspace()])
     core.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )

@@ -1,0 +1,64 @@
+import pytest
+
+from flash.environments.reward import Score
+from flash.errors import RunError
+from flash.runs.events import Events
+from flash.runs.guards import Guards
+from flash.runs.jsonl import Follower
+
+HEALTHY = {
+    "step": 1,
+    "grad_norm": 0.5,
+    "reward": 0.5,
+    "flat_groups": 0.2,
+    "truncated": 0.1,
+    "rollout_kl": 0.001,
+}
+GOOD, BAD = Score(1.0), Score(error="Traceback: boom")
+
+
+@pytest.fixture
+def guards(tmp_path):
+    guards = Guards(Events(tmp_path / "events"))
+    guards.warnings = lambda: [event["message"] for event in Follower(tmp_path / "events").read()]
+    return guards
+
+
+def steps(guards, count, **changes):
+    for _ in range(count):
+        guards.check_step(HEALTHY | changes)
+
+
+def test_a_healthy_run_is_left_in_peace(guards):
+    for _ in range(3):
+        steps(guards, 2, grad_norm=0.0, flat_groups=1, truncated=1, rollout_kl=1)
+        steps(guards, 1)
+    guards.check_learnt()
+    assert guards.warnings() == []
+
+
+def test_flat_rewards_warn_early_and_fail_in_the_end(guards):
+    steps(guards, 5, grad_norm=0.0, flat_groups=1)
+    (warning,) = guards.warnings()
+    assert "same reward" in warning
+    with pytest.raises(RunError, match=r"learnt nothing.*same reward"):
+        guards.check_learnt()
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [({"rollout_kl": 0.4}, "policy being trained"), ({"grad_norm": None}, "not finite")],
+)
+def test_stale_samples_or_broken_gradients_stop_the_run(guards, changes, cause):
+    with pytest.raises(RunError, match=cause):
+        steps(guards, 3, **changes)
+
+
+def test_reward_errors_warn_once_and_stop_the_run_when_they_dominate(guards):
+    places = ["rows:1", "rows:2", "rows:3"]
+    for scores in ([GOOD, GOOD, BAD], [GOOD, BAD, BAD], [BAD, BAD, BAD]):
+        guards.check_scores(scores, places)
+    (warning,) = guards.warnings()
+    assert "rows:3" in warning and "boom" in warning
+    with pytest.raises(RunError, match="failed on 2 of 3"):
+        guards.check_scores([GOOD, BAD, BAD], places)

@@ -1,9 +1,15 @@
 """`flash check`."""
 
+from contextlib import nullcontext
+from itertools import pairwise
+
 from flash.cli.output import number, quote_block, say, short_path, table, warn
 from flash.config.load import LoadedConfig
+from flash.data.chat import Chat
+from flash.data.measures import Measures
 from flash.data.prepare import PreparedData
-from flash.environments.probe import probe_reward
+from flash.data.store import Example
+from flash.environments.probe import Probe, probe_reward
 from flash.errors import InputError, count
 from flash.workers.inputs import check_reward, read_inputs, reward_pool, scratch_folder
 
@@ -11,16 +17,75 @@ SHOWN_CHARACTERS = 48
 
 
 def check_inputs(loaded: LoadedConfig) -> None:
-    with scratch_folder() as scratch, reward_pool(loaded.config) as rewards:
+    algorithm: str = loaded.algorithm
+    has_reward = algorithm != "sft" and loaded.config.environment is not None
+    probes = []
+    with (
+        scratch_folder() as scratch,
+        reward_pool(loaded.config) if has_reward else nullcontext() as rewards,
+    ):
         inputs = read_inputs(loaded, scratch)
         assert inputs.chat and inputs.data
-        check_reward(rewards, inputs.data)
         store = inputs.data.train.examples
         examples = store.take(range(min(2, len(store))))
-        probes = probe_reward(rewards, examples)
+        if rewards:
+            check_reward(rewards, inputs.data)
+            probes = probe_reward(rewards, examples)
     _print_data(inputs.data)
-    say("\nThe first prompt, as the model sees it", "bold")
-    quote_block(inputs.chat.tokenizer.decode(examples[0].tokens))
+    if algorithm == "sft":
+        _print_mask(inputs.chat, examples[0])
+    else:
+        say("\nThe first prompt, as the model sees it", "bold")
+        quote_block(inputs.chat.tokenizer.decode(examples[0].tokens))
+    if probes:
+        _print_probes(probes)
+    for warning in inputs.warnings:
+        warn(warning)
+    _judge_probes(probes)
+    say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
+
+
+def _print_data(data: PreparedData) -> None:
+    splits = {name: s.measures for name, s in zip(("train", "eval"), data.splits, strict=False)}
+    rows = [{"Data": name} | _summary(measures) for name, measures in splits.items()]
+    table([list(row.values()) for row in rows], list(rows[0]))
+    formats = (found for measures in splits.values() for found in measures.formats)
+    for line in dict.fromkeys(f"{f.name}, from {' + '.join(f.columns)}" for f in formats):
+        say(f"Recognised {line}. To read other columns, set data.columns.", "dim")
+    for name, measures in splits.items():
+        if measures.empty_rows:
+            say(f"Skipped {count(measures.empty_rows, 'empty row')} in {name}.", "dim")
+
+
+def _summary(measures: Measures) -> dict[str, str]:
+    cells = {
+        "Format": measures.format,
+        "Rows": f"{measures.rows:,}",
+        "Dropped": f"{measures.dropped:,}",
+    }
+    lengths = f"mean {measures.tokens / measures.rows:.0f}, longest {measures.longest:,}"
+    if measures.is_sft:
+        share = measures.trained_tokens / measures.tokens
+        cells |= {"Tokens": lengths, "Trained": f"{measures.trained_tokens:,} ({share:.0%})"}
+    else:
+        cells["Prompt tokens"] = lengths
+    return cells | {"From": short_path(measures.source)}
+
+
+def _print_mask(chat: Chat, example: Example) -> None:
+    """A label in the margin shows the mask where colour cannot."""
+    total = count(len(example.tokens), "token")
+    say(f"\nThe first example: {example.trained_tokens:,} of its {total} are trained", "bold")
+    edges = [0, *(edge for span in example.trained for edge in span), len(example.tokens)]
+    for index, (start, end) in enumerate(pairwise(edges)):
+        label, style = ("trained", "bold green") if index % 2 else ("", "dim")
+        # A line also ends where the mask changes, so real line breaks are spelt out.
+        text = chat.tokenizer.decode(example.tokens[start:end]).replace("\n", "\\n\n")
+        for line in filter(None, text.split("\n")):
+            say(f"  {label:7} | {line}", style)
+
+
+def _print_probes(probes: list[Probe]) -> None:
     say("\nThe reward, on made-up completions", "bold")
     table(
         (
@@ -35,8 +100,9 @@ def check_inputs(loaded: LoadedConfig) -> None:
         ),
         ("Row", "Completion", "Text", "Reward", "Parts"),
     )
-    for warning in inputs.warnings:
-        warn(warning)
+
+
+def _judge_probes(probes: list[Probe]) -> None:
     if failed := [probe for probe in probes if probe.score.error]:
         account = (
             f"The reward failed on {len(failed)} of {len(probes)} completions, and a model can "
@@ -46,26 +112,7 @@ def check_inputs(loaded: LoadedConfig) -> None:
             raise InputError(account)
         warn(account)
     elif len({probe.score.value for probe in probes}) == 1:
-        warn("Every completion got the same reward. GRPO learns only where rewards differ.")
-    say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
-
-
-def _print_data(data: PreparedData) -> None:
-    table(
-        (
-            (
-                name,
-                f"{measures.rows:,}",
-                f"{measures.dropped:,}",
-                measures.format,
-                f"mean {measures.tokens / measures.rows:.0f}, longest {measures.longest:,}",
-                short_path(measures.source),
-            )
-            for name, split in zip(("train", "eval"), data.splits, strict=False)
-            for measures in [split.measures]
-        ),
-        ("Data", "Rows", "Dropped", "Format", "Prompt tokens", "From"),
-    )
+        warn("Every completion got the same reward. A reward teaches only where it differs.")
 
 
 def _clipped(text: str) -> str:

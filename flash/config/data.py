@@ -23,6 +23,8 @@ class DataConfig(Section):
     """The split that a Hub dataset in `train` is read from."""
     eval_split: Text = "test"
     """The split that a Hub dataset in `eval` is read from."""
+    sheet: Text | None = None
+    """The sheet of an xlsx workbook. Unset: the one that has the rows."""
     columns: dict[Text, Text] = {}
     """New columns, each with the column or nested field it is read from, such as
     `{prompt: instruction, completion: instances.0.output}`."""

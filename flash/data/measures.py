@@ -4,22 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flash.data.formats import Format
+from flash.data.rows import Tally
 from flash.data.store import Example
-
-
-@dataclass
-class Tally:
-    """The rows to which one thing happened."""
-
-    rows: int = 0
-    first: str = ""
-    longest: float = 0
-    """In tokens. Infinite if some row was too long to count."""
-
-    def add(self, place: str, tokens: float = 0) -> None:
-        self.rows += 1
-        self.first = self.first or place
-        self.longest = max(self.longest, tokens)
 
 
 @dataclass

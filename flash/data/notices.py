@@ -3,7 +3,8 @@
 import math
 
 from flash.config.schema import RunConfig
-from flash.data.measures import Measures, Tally
+from flash.data.measures import Measures
+from flash.data.rows import Tally
 from flash.data.store import ExampleStore
 from flash.errors import count
 

@@ -29,6 +29,21 @@ class ReadLog:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Tally:
+    """The rows to which one thing happened."""
+
+    rows: int = 0
+    first: str = ""
+    longest: float = 0
+    """In tokens. Infinite if some row was too long to count."""
+
+    def add(self, place: str, tokens: float = 0) -> None:
+        self.rows += 1
+        self.first = self.first or place
+        self.longest = max(self.longest, tokens)
+
+
 class _Sized(Protocol):
     @property
     def size(self) -> int: ...

@@ -1,82 +1,101 @@
-"""Reads a data file or a Hub dataset as a stream of rows."""
+"""From a file, a pattern or a Hub name to streams of rows."""
 
-import json
+import gzip
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, cast
 
 from flash.config.data import DataConfig
 from flash.config.paths import data_files
+from flash.data.cells import is_empty
+from flash.data.readers.decoding import decoded_pieces
+from flash.data.readers.delimited import delimited_rows
+from flash.data.readers.json_rows import json_lines_rows, json_rows
+from flash.data.readers.tables import expected_names
+from flash.data.readers.text import text_rows
+from flash.data.readers.typed import hub_rows, parquet_rows
+from flash.data.readers.xlsx import xlsx_rows
 from flash.data.rows import ReadLog, Row
 from flash.errors import InputError, first_line
+
+_GZIP, _PARQUET, _ZIP, _OLD_EXCEL = b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 def read_source(
     source: str, config: DataConfig, split: str, log: ReadLog
 ) -> Iterator[Iterator[Row]]:
-    """The rows of each file."""
-    for file in map(str, data_files(source)) if Path(source).is_absolute() else [source]:
-        yield read_rows(file, config.subset, split)
-
-
-def read_rows(source: str, subset: str | None = None, split: str = "train") -> Iterator[Row]:
-    """`source` is an absolute path, or else the name of a Hub dataset."""
-    path = Path(source)
-    if not path.is_absolute():
-        yield from _hub_rows(source, subset, split)
+    """The rows of each file. `source` is an absolute path or pattern, or else a Hub name."""
+    if not Path(source).is_absolute():
+        yield _filled(hub_rows(source, config.subset, split), log)
         return
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_file}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"{path}: Flash reads .jsonl and .json files. Save the data as one.")
+    files = data_files(source)
+    if not files:
+        raise InputError(f"{source}: matches no file. Check the path.")
+    for path in files:
+        yield _filled(_file_rows(path, config, log), log)
+
+
+def _filled(rows: Iterator[Row], log: ReadLog) -> Iterator[Row]:
+    for row in rows:
+        if all(map(is_empty, row.values.values())):
+            log.empty_rows += 1
+        else:
+            yield row
+
+
+def _file_rows(path: Path, config: DataConfig, log: ReadLog) -> Iterator[Row]:
     try:
-        yield from readers[path.suffix.lower()](path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save the file as UTF-8.") from None
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if _start(file).startswith(_GZIP):
+                file = cast(IO[bytes], stack.enter_context(gzip.open(file)))
+                if _start(file) in (_PARQUET, _ZIP):
+                    # These are read from their end, and gzip can only be read from its start.
+                    packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(packed, file)
+                    file.seek(0)
+            yield from _rows(file, path, config, log)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path}: is a damaged gzip file ({first_line(error)}). Download or compress it again."
+        ) from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
 
 
-def _json_lines(path: Path) -> Iterator[Row]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _row(f"{path}:{number}", _parse(line.rstrip(), path, number))
+def _start(file: IO[bytes]) -> bytes:
+    start = file.read(4)
+    file.seek(0)
+    return start
 
 
-def _json_file(path: Path) -> Iterator[Row]:
-    text = path.read_text(encoding="utf-8-sig")
-    if not text.lstrip().startswith("["):
-        yield from _json_lines(path)
-        return
-    for number, value in enumerate(_parse(text, path, 1), 1):
-        yield _row(f"{path}, row {number}", value)
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
+def _rows(file: IO[bytes], path: Path, config: DataConfig, log: ReadLog) -> Iterator[Row]:
+    suffix, start = Path(path.name.lower().removesuffix(".gz")).suffix, _start(file)
+    expected = expected_names(config)
+    if start == _OLD_EXCEL:
         raise InputError(
-            f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg} at column "
-            f"{error.colno}. Mend or remove the line."
-        ) from None
-
-
-def _row(place: str, value: Any) -> Row:
-    if not isinstance(value, dict):
-        raise InputError(f'{place}: a row should be an object, such as {{"prompt": "..."}}.')
-    return Row(place, value)
-
-
-def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
-    import datasets
-
-    try:
-        dataset = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # datasets has no common base class for its errors.
-        raise InputError(
-            f"'{name}' is not a file here, and did not load as a Hub dataset: {first_line(error)}\n"
-            "  Check the name, data.subset and the split, and 'hf auth login' if it is private."
-        ) from None
-    for number, values in enumerate(dataset, 1):
-        yield Row(f"{name} ({split}), row {number}", values)
+            f"{path}: is an old or password-protected Excel file. Save it as a plain .xlsx."
+        )
+    if suffix == ".parquet":
+        return parquet_rows(file, path)
+    if suffix in (".xlsx", ".xlsm"):
+        return xlsx_rows(file, path, config.sheet, expected, log)
+    if start == _ZIP:
+        raise InputError(f"{path}: is a workbook or a zip archive. Name it .xlsx, or unpack it.")
+    pieces = decoded_pieces(file, path, log)
+    if suffix in (".jsonl", ".ndjson"):
+        return json_lines_rows(pieces, path, expected)
+    if suffix == ".json":
+        return json_rows(pieces, path, expected)
+    if suffix in (".csv", ".tsv"):
+        return delimited_rows(pieces, path, "\t" if suffix == ".tsv" else ",", expected, log)
+    if suffix == ".txt":
+        return text_rows(pieces, path, expected, log)
+    raise InputError(
+        f"{path}: Flash reads .jsonl, .json, .csv, .tsv, .parquet, .xlsx and .txt files, also "
+        "with .gz. Rename the file, or save the data as one of these."
+    )

@@ -11,7 +11,14 @@ from flash.data.columns import with_mapped, with_plain_names
 from flash.data.formats import CONVERSATION_COLUMNS, Format, recognise
 from flash.data.prompts import Message, without_answer
 from flash.data.rows import Row, batches
-from flash.data.turns import BrokenValue, holds_turns, read_tools, read_turns
+from flash.data.turns import (
+    BrokenValue,
+    holds_turns,
+    is_assistants,
+    read_tools,
+    read_turns,
+    spells_turns,
+)
 from flash.errors import InputError
 
 _T = TypeVar("_T")
@@ -78,26 +85,29 @@ def _is_shown(message: Message, found: Format) -> bool:
 
 
 def _prompt(value: Any, extra: str, is_whole: bool) -> list[Message]:
-    inner = unpacked(value)
-    if is_empty(inner if is_whole else value):
+    if is_empty(value):
         raise BrokenValue("is missing or empty")
-    is_list = isinstance(inner, list) or (isinstance(inner, str) and inner.lstrip()[:1] == "[")
-    if holds_turns(inner) or isinstance(value, list | dict) or (is_whole and is_list):
-        messages = read_turns(inner)
+    starts_list = isinstance(value, str) and value.lstrip().startswith("[")
+    if isinstance(value, list | dict) or spells_turns(value) or (is_whole and starts_list):
+        messages = read_turns(unpacked(value))
     elif isinstance(value, bytes):
         raise BrokenValue("holds bytes, not text")
     else:
         messages = [{"role": "user", "content": as_text(value)}]
+    asked = [message for message in messages if message["role"] != "assistant"]
+    if not messages or (asked and all(is_empty(message["content"]) for message in asked)):
+        raise BrokenValue("has a prompt that is empty")
     if extra.strip():
-        asked = without_answer(messages) or messages
-        asked[-1]["content"] += f"\n\n{extra}"
+        (asked or messages)[-1]["content"] += f"\n\n{extra}"
     return messages
 
 
 def _completion(value: Any) -> list[Message]:
-    if holds_turns(turns := unpacked(value)) and {"content", "value", "tool_calls"} & set(turns[0]):
+    # An answer may itself be JSON with a 'role' or a 'from' in it.
+    turns = unpacked(value) if spells_turns(value) else value
+    if holds_turns(turns) and is_assistants(turns[0]):
         return read_turns(turns)
-    if isinstance(value, dict) and value.get("role") == "assistant":
+    if isinstance(value, dict) and is_assistants(value):
         return read_turns([value])
     if isinstance(value, bytes):
         raise BrokenValue("holds bytes, not text")

@@ -7,7 +7,7 @@ from flash.config.data import DataConfig
 from flash.data.cells import is_empty, unpacked
 from flash.data.columns import check_mapping, has_field, list_fields, plain_name, with_mapped
 from flash.data.rows import Row
-from flash.data.turns import holds_turns
+from flash.data.turns import holds_turns, is_assistants
 from flash.errors import InputError, suggest
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -59,9 +59,7 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
     filled = [name for name, value in sample.items() if value is not None]
     prompt = _prompt_column(rows[0], list(sample), filled, config, needs_completion)
     turns = unpacked(sample[prompt])
-    is_whole = prompt in CONVERSATION_COLUMNS or (
-        holds_turns(turns) and prompt != "prompt" and "completion" not in mapping
-    )
+    is_whole = prompt in CONVERSATION_COLUMNS or (holds_turns(turns) and is_assistants(turns[-1]))
     completion = _completion_column(rows[0], prompt, filled, mapping, needs_completion, is_whole)
     joined = None
     if "input" in mapping and prompt != "input":

@@ -1,5 +1,6 @@
 """Puts OpenAI's and ShareGPT's turns, tools and tool calls in the shape that templates expect."""
 
+import re
 from typing import Any
 
 from flash.data.cells import as_text, is_empty, unpacked
@@ -23,6 +24,7 @@ ROLES = {
     "function_response": "tool",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _REWRITTEN = ("role", "from", "content", "value", "tool_calls", "function_call")
 
 
@@ -33,6 +35,16 @@ class BrokenValue(Exception):
 def holds_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def spells_turns(value: Any) -> bool:
+    """Whether a cell starts as a list of messages does, even if it is broken further on."""
+    return isinstance(value, str) and bool(_SPELT_TURNS.match(value))
+
+
+def is_assistants(turn: Any) -> bool:
+    speaker = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
+    return ROLES.get(str(speaker).strip().lower()) == "assistant"
 
 
 def read_turns(value: Any) -> list[Message]:

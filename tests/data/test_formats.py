@@ -53,6 +53,11 @@ def test_a_prompt_that_only_looks_like_json_stays_text(prepare):
     assert example.messages == [{"role": "user", "content": "[1, 2]"}]
 
 
+def test_an_answer_that_only_looks_like_messages_stays_text(trained):
+    answer = '[{"role": "cook", "content": "soup"}]'
+    assert trained([{"prompt": "Q", "completion": answer}]) == [f"{answer}<|im_end|>"]
+
+
 def test_alpaca_joins_input_system_and_history(prepare):
     row = {"instruction": "Do", "input": "this", "system": "S", "history": [["q", "a"]]}
     [example] = prepare([row], "grpo", system_prompt="unused").train.examples
@@ -112,6 +117,8 @@ def test_named_columns_win_over_recognised_ones(trained, prepare, text):
         ([NESTED], {"columns": {"completion": "instances.0.ouptut"}}, "mean 'instances.0.output'"),
         ([{"ask": "a"}], {"prompt_column": "asks"}, "no column 'asks'. Did you mean 'ask'"),
         ([{"prompt": "a", "answer": "b", "solution": "c"}], {}, "could be answer or solution"),
+        ([{"prompt": '[{"role": "user", ', "answer": "b"}], {}, ":1: 'prompt'.*not valid JSON"),
+        ([{"messages": [{"role": "user", "content": None}, TURNS[1]]}], {}, "prompt that is empty"),
         ([{"Prompt": "a", "PROMPT": "b"}], {}, "has both 'Prompt' and 'PROMPT'"),
         ([{"prompt": "a", "answer": "b"}, {"answer": "c"}], {}, ":2: 'prompt' is missing or empty"),
         ([{"prompt": "\ud83d", "answer": "b"}], {}, ":1: holds half of a Unicode character"),

@@ -115,10 +115,16 @@ def test_binary_files_give_the_same_rows(read):
 
 def test_what_is_skipped_or_assumed_is_reported(read):
     log = ReadLog()
-    content = "Café\nprompt,answer,note\na,1,x\n,,\nprompt,answer,note\nb,2\n".encode("cp1252")
+    content = "Café\nprompt,answer,note\na,1,x\n,,\nprompt,answer,note\nTotal,2\n".encode("cp1252")
     assert [row["note"] for row in read("a.csv", content, log)] == ["x", ""]
     assert log.empty_rows == 1
-    expected = ("Windows-1252", "a.csv:2: is taken as the header", "a.csv:5)", "a.csv:6)")
+    expected = (
+        "Windows-1252",
+        "a.csv:2: is taken as the header",
+        "of totals",
+        "a.csv:5)",
+        "a.csv:6)",
+    )
     for words, warning in zip(expected, log.warnings, strict=True):
         assert words in warning
 
@@ -130,6 +136,7 @@ def test_what_is_skipped_or_assumed_is_reported(read):
         ("a.csv", 'prompt, answer\n"a, b", "c, d"\n', [{"prompt": "a, b", "answer": "c, d"}]),
         ("a.csv", "text,n\na, b\n", [{"text": "a", "n": " b"}]),
         ("a.csv", "text,label\nquestion,answer\n", [{"text": "question", "label": "answer"}]),
+        ("a.csv", 'text, n\n"a\nb", "c"\n', [{"text": "a\nb", "n": "c"}]),
         ("a.csv", ",text\n0,a\n", [{"column_1": "0", "text": "a"}]),
         ("a.tsv", 'text\tn\n"Hi" I said\t1\n', [{"text": '"Hi" I said', "n": "1"}]),
         ("a.txt", " one\n\ntwo, three", [{"text": " one"}, {"text": "two, three"}]),

@@ -19,7 +19,6 @@ _MARKS = (
 )
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _WIDE_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western words hardly ever hold four accented letters in a row; Cyrillic and Asian ones do.
 _NOT_WESTERN = re.compile(rb"(?![\x80-\xa0]{4})[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
@@ -69,6 +68,11 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
+def _looks_foreign(raw: bytes, strays: int) -> bool:
+    """Western text has its accents here and there. Cyrillic and Asian text is little else."""
+    return bool(_NOT_WESTERN.search(raw)) or strays > max(4, len(raw) // 2)
+
+
 class _Guess:
     """The first line that is not ASCII decides between UTF-8 and Windows-1252."""
 
@@ -89,7 +93,7 @@ class _Guess:
         if not stray:
             return piece
         raw = piece.encode(errors="surrogateescape")
-        if _NOT_WESTERN.search(raw):
+        if _looks_foreign(raw, len(_STRAY_BYTE.findall(piece))):
             raise InputError(
                 f"{self._path}:{line}: is not UTF-8, UTF-16 or Windows-1252 text. "
                 "Save the file as UTF-8."

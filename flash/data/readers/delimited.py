@@ -43,7 +43,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 def _dialect(sample: list[str], separators: str, expected: Set[str]) -> tuple[str, bool]:
-    """The separator that gives the best header, and whether a space follows it throughout."""
+    """The separator that gives the best header, and whether a space follows it as a rule."""
 
     def table(separator: str, is_spaced: bool) -> list[Record]:
         top: list[Record] = []
@@ -62,7 +62,8 @@ def _dialect(sample: list[str], separators: str, expected: Set[str]) -> tuple[st
     rows = table(best, False)
     if len(rows[0].cells) == 1:
         return _NO_SEPARATOR, False
-    return best, all(row.cells[1].startswith(" ") for row in rows if row.cells[1:])
+    spaced = [row.cells[1].startswith(" ") for row in rows if row.cells[1:]]
+    return best, spaced[0] and 2 * sum(spaced[1:]) >= len(spaced) - 1
 
 
 def _records(lines: Iterator[str], path: Path, separator: str, is_spaced: bool) -> Iterator[Record]:

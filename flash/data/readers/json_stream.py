@@ -55,6 +55,8 @@ def not_json(place: str, error: ValueError) -> InputError:
     cause = str(error).partition(";")[0]
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if found := error.doc[error.pos : error.pos + 20].partition("\n")[0]:
+            cause += f", where it reads {found!r}"
     return InputError(f"{place}: not valid JSON: {cause}. Mend or remove the row.")
 
 

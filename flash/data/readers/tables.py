@@ -1,5 +1,6 @@
 """What CSV files and spreadsheets share: finding the header, and naming the cells under it."""
 
+import re
 from collections.abc import Iterator, Sequence, Set
 from itertools import chain, islice
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from flash.errors import InputError, count
 HEADER_WITHIN = 20
 """Filled rows from the top."""
 _LONGEST_NAME = 200
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -62,6 +64,7 @@ def table_rows(records: Iterator[Record], expected: Set[str], log: ReadLog) -> I
         )
     heading = _plain(header.cells[: len(names)])
     repeated, short = Tally(), Tally()
+    place, cells = header
     for place, cells in chain(top[start + 1 :], records):
         size = sum(map(len, cells))
         if size > MAX_ROW_SIZE:
@@ -75,6 +78,11 @@ def table_rows(records: Iterator[Record], expected: Set[str], log: ReadLog) -> I
                 short.add(place)
                 cells = cells + [""] * (len(names) - len(cells))
         yield Row(place, dict(zip(names, cells, strict=False)), size)
+    # It may as well be a real row, so it is not dropped.
+    if _TOTAL.fullmatch(next(filter(str.strip, cells))):
+        log.warnings.append(
+            f"{place}: looks like a row of totals, and is read as data. Remove it if it is one."
+        )
     for tally, fate in (
         (repeated, "Skipped {} that only repeated the header"),
         (short, "Read {} with too few cells as if the last were empty"),

@@ -19,4 +19,4 @@ def text_rows(pieces: Iterator[str], path: Path, expected: Set[str], log: ReadLo
         return
     for number, line in enumerate(whole_lines(pieces, path), 1):
         if line.strip():
-            yield Row(f"{path}:{number}", {"text": line.removesuffix("\n")}, len(line))
+            yield Row(f"{path}:{number}", {"text": line.rstrip()}, len(line))

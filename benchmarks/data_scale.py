@@ -1,0 +1,60 @@
+"""Times the preparation of generated rows, and reports the process's peak memory.
+
+python benchmarks/data_scale.py sft 1000000
+"""
+
+import argparse
+import json
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from flash.config.schema import RunConfig
+from flash.data.chat import Chat
+from flash.data.prepare import prepare_data
+from flash.models.files import load_tokenizer, locate_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_rows(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        for n in range(rows):
+            row = {"question": f"What is {n} plus {n % 97}?", "answer": f"It is {n + n % 97}."}
+            file.write(json.dumps(row) + "\n")
+
+
+def peak_mib() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithm", choices=["sft", "grpo"])
+    parser.add_argument("rows", type=int)
+    arguments = parser.parse_args()
+    chat = Chat(load_tokenizer(locate_model(MODEL), trust_remote_code=False))
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "rows.jsonl"
+        write_rows(source, arguments.rows)
+        config = RunConfig.model_validate({"model": MODEL, "data": {"train": str(source)}})
+        before, wall, cpu = peak_mib(), time.perf_counter(), time.process_time()
+        train = prepare_data(config, chat, Path(folder), arguments.algorithm).train
+        result = {
+            "algorithm": arguments.algorithm,
+            "rows": train.measures.rows,
+            "tokens": train.measures.tokens,
+            "seconds": round(time.perf_counter() - wall, 1),
+            "cpu_seconds": round(time.process_time() - cpu, 1),
+            "peak_mib_before": before,
+            "peak_mib": peak_mib(),
+            "scratch_mib": train.examples.path.stat().st_size >> 20,
+        }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -40,7 +40,10 @@ class Chat:
     def encode(self, texts: list[str]) -> list[list[int]]:
         # A template writes its own special tokens.
         encoded = self.tokenizer(
-            texts, add_special_tokens=not self.has_template, return_attention_mask=False
+            texts,
+            add_special_tokens=not self.has_template,
+            return_attention_mask=False,
+            verbose=False,
         )
         return list(encoded["input_ids"])
 

@@ -137,6 +137,7 @@ def test_what_is_skipped_or_assumed_is_reported(read):
         ("a.csv", "text,n\na, b\n", [{"text": "a", "n": " b"}]),
         ("a.csv", "text,label\nquestion,answer\n", [{"text": "question", "label": "answer"}]),
         ("a.csv", 'text, n\n"a\nb", "c"\n', [{"text": "a\nb", "n": "c"}]),
+        ("a.txt", "°°°°…… déjà".encode("cp1252"), [{"text": "°°°°…… déjà"}]),
         ("a.csv", ",text\n0,a\n", [{"column_1": "0", "text": "a"}]),
         ("a.tsv", 'text\tn\n"Hi" I said\t1\n', [{"text": '"Hi" I said', "n": "1"}]),
         ("a.txt", " one\n\ntwo, three", [{"text": " one"}, {"text": "two, three"}]),

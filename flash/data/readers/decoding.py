@@ -19,7 +19,7 @@ _MARKS = (
 )
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _WIDE_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_NOT_WESTERN = re.compile(rb"(?![\x80-\xa0]{4})[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+_NOT_WESTERN = re.compile(rb"(?![\x80-\xbf]{3})[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
 def decoded_pieces(file: IO[bytes], path: Path, log: ReadLog) -> Iterator[str]:
@@ -68,9 +68,10 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
-def _looks_foreign(raw: bytes, strays: int) -> bool:
+def _looks_foreign(raw: bytes) -> bool:
     """Western text has its accents here and there. Cyrillic and Asian text is little else."""
-    return bool(_NOT_WESTERN.search(raw)) or strays > max(4, len(raw) // 2)
+    high = raw.translate(None, bytes(range(128)))
+    return bool(_NOT_WESTERN.search(raw)) or (len(set(high)) > 4 and 2 * len(high) > len(raw))
 
 
 class _Guess:
@@ -93,7 +94,7 @@ class _Guess:
         if not stray:
             return piece
         raw = piece.encode(errors="surrogateescape")
-        if _looks_foreign(raw, len(_STRAY_BYTE.findall(piece))):
+        if _looks_foreign(raw):
             raise InputError(
                 f"{self._path}:{line}: is not UTF-8, UTF-16 or Windows-1252 text. "
                 "Save the file as UTF-8."

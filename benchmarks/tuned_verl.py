@@ -1,6 +1,6 @@
 """Times stock verl, with hand-tuned settings, on the workload of a Flash config.
 
-    python benchmarks/tuned_verl.py examples/gsm8k/flash.yaml train.steps=15
+    python benchmarks/tuned_verl.py examples/gsm8k/grpo.yaml train.steps=15
 
 It uses the same model, prompts, lengths, reward, LoRA and learning rate, and prints the median
 step time without the first step. It needs the gpu extra and an NVIDIA GPU.
@@ -117,7 +117,7 @@ def main() -> None:
 
         skip_ray_dashboard()
         overrides = build_overrides(tuned_settings(loaded.config, inputs, prompts))
-        run_ppo(compose(overrides), TaskRunnerV1)
+        run_ppo(compose("grpo", overrides), TaskRunnerV1)
         seconds = time.monotonic() - started
         steps = [json.loads(line)["data"] for line in metrics.read_text().splitlines()][1:]
     keys = ("timing_s/step", "timing_s/gen", "timing_s/update_actor", "timing_s/update_weights")

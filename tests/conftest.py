@@ -84,16 +84,25 @@ def flash(monkeypatch, capfd):
 
 @pytest.fixture
 def make_job(project, tmp_path_factory):
-    """The job that `flash train grpo` would hand to a backend."""
+    """The job that `flash train` would hand to a backend."""
     from flash.config.load import load_config
     from flash.workers import local
     from flash.workers.planning import plan_run
 
-    def make(*assignments):
+    def make(*assignments, algorithm="grpo"):
         scratch = tmp_path_factory.mktemp("scratch")
-        planned = plan_run(load_config("grpo", None, assignments), scratch, will_train=False)
+        planned = plan_run(load_config(algorithm, None, assignments), scratch, will_train=False)
         job = local.make_job(planned, scratch)
         job.run.log_file.parent.mkdir(parents=True)
         return job
 
     return make
+
+
+def train_here(job):
+    """Runs a job on the embedded backend in this process, and returns its steps' metrics."""
+    from flash.backends.embedded.__main__ import work
+    from flash.runs.events import Events
+
+    work(job, Events(job.run.events_file))
+    return [line for line in job.run.metrics() if "loss" in line]

@@ -148,7 +148,8 @@ def test_any_other_text_is_refused_without_a_crash(load, name, text):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_load(path):
-    assert load_config("grpo", path).config.model.startswith("HuggingFaceTB/")
+    algorithm = path.stem if path.stem in ("sft", "opd") else "grpo"
+    assert load_config(algorithm, path).config.model.startswith("HuggingFaceTB/")
 
 
 def test_the_config_page_is_what_the_schema_generates():

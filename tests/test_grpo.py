@@ -78,8 +78,8 @@ def test_losses_worked_out_by_hand(config, expected):
     new = torch.tensor([0.3, 0.2, 0.1, 0.2, 0.4]).log()
     batch.old_logprobs_T = torch.tensor([0.2] * 5).log()
     batch.reference_logprobs_T = new + math.log(2)
-    loss, _ = grpo_loss(TokenScores(new, new, None), batch, config)
-    assert float(loss) == pytest.approx(expected, abs=2e-6)
+    losses, _ = grpo_loss(TokenScores(new, new, None), batch, config)
+    assert float(losses @ batch.weights_T) == pytest.approx(expected, abs=2e-6)
 
 
 def test_truncated_completions_can_be_masked_but_stay_in_the_baseline():

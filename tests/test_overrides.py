@@ -39,7 +39,7 @@ def test_a_plan_composes_with_verls_config_and_builds_its_dataclasses(project, f
         *("plan", "grpo", "--gpu", "b200", "--json", f"model={model}", "rollout.top_k=40"),
         *("grpo.variant=gspo", "engine.kv_cache_dtype=fp8", "engine.engine_mode=sleep"),
     ).json
-    config = compose(planned["overrides"]).actor_rollout_ref
+    config = compose("grpo", planned["overrides"]).actor_rollout_ref
     assert config.model.path == str(model)
     config.model.path = "plain"
     rollout, actor = map(omega_conf_to_dataclass, (config.rollout, config.actor))
@@ -50,6 +50,17 @@ def test_a_plan_composes_with_verls_config_and_builds_its_dataclasses(project, f
     assert (engine["kv_cache_dtype"], engine["max_lora_rank"]) == ("fp8", 8)
     assert engine["kv_cache_memory_bytes"] == planned["settings"]["kv_cache_memory_bytes"]["value"]
     assert (actor.optim.lr, actor.clip_ratio_high) == (0.01, 4e-4)
+
+
+def test_sft_and_opd_plans_compose_too(project, flash, tiny_model):
+    words = ("--gpu", "h100", "--json", f"teacher.model={tiny_model}", "train.batch_size=5")
+    sft = compose(
+        "sft", flash("plan", "sft", *words, "verl_overrides=optim.lr=0.5").json["overrides"]
+    )
+    assert (sft.optim.lr, sft.data.train_batch_size, sft.model.lora_rank) == (0.5, 5, 4)
+    opd = compose("opd", flash("plan", "opd", *words).json["overrides"])
+    assert opd.distillation.teacher_models.teacher_model.model_path == str(tiny_model)
+    assert opd.actor_rollout_ref.rollout.max_num_seqs == 16
 
 
 ROLLOUT = "actor_rollout_ref.rollout"

@@ -20,7 +20,10 @@ def plan(model="small", gpu="h100", gpus=1, prompts=16, group=8, completion=256,
     machine = Machine(find_gpu(gpu), gpus, more.pop("cpus", 16))
     machine = replace(machine, has_flashinfer=more.pop("has_flashinfer", True))
     size, has_images = adapter.parameters * rank // 16, more.pop("has_images", False)
-    load = Workload(prompts, group, 256, completion, rank, size, has_images)
+    teacher = shape_and_adapter(more.pop("teacher"))[0] if "teacher" in more else None
+    load = Workload(
+        prompts, group, more.pop("prompt", 256), completion, rank, size, has_images, teacher
+    )
     return plan_verl(shape, load, machine, EngineConfig(**more))
 
 
@@ -90,6 +93,23 @@ def test_memory_is_found_step_by_step_as_the_card_gets_tighter():
     one_copy_does_not_fit = plan("dense-70b", gpus=8)
     assert one_copy_does_not_fit["tensor_parallel_size"] > 1
     assert one_copy_does_not_fit["shard_trainer"]
+
+
+def test_a_local_teacher_is_budgeted_on_the_same_card():
+    alone, taught = plan("dense-4b"), plan("dense-4b", teacher="dense-8b")
+    assert taught.memory.parts["teacher_weights"] == 2 * shape_and_adapter("dense-8b")[0].parameters
+    assert taught["micro_batch_tokens"] < alone["micro_batch_tokens"]
+    with pytest.raises(InputError, match=r"and the teacher dense-70b.*\n.*behind teacher\.url"):
+        plan("dense-4b", teacher="dense-70b")
+
+
+def test_sft_plans_no_engine():
+    planned = plan("dense-8b", "rtx4090", group=1, prompt=2048, completion=0, engine_mode="sleep")
+    assert "max_num_seqs" not in planned.settings and "kv_cache" not in planned.memory.parts
+    assert planned["gradient_checkpointing"] and planned["micro_batch_tokens"] >= 2048
+    assert plan("dense-70b", gpus=4, group=1, completion=0)["shard_trainer"]
+    with pytest.raises(InputError, match=r"train\.max_tokens=4096"):
+        plan("dense-8b", "rtx4090", group=1, prompt=32_768, completion=0)
 
 
 def test_hardware_rules():

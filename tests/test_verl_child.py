@@ -13,6 +13,7 @@ from flash.backends.launch import launch_for
 from flash.runs.supervisor import Launch, supervise
 from flash.workers.inputs import scratch_folder
 from tests import tiny
+from tests.conftest import train_here
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verl runs on Linux")
 
@@ -30,7 +31,9 @@ def run_on_cpu(job):
 
     with scratch_folder() as scratch:
         launch = launch_for(replace(job, scratch=scratch))
-        command = [sys.executable, "-m", "tests.verl_on_cpu", launch.command[-1]]
+        command = launch.command
+        if job.algorithm != "sft":
+            command = [sys.executable, "-m", "tests.verl_on_cpu", command[-1]]
         environment = launch.environment | {
             "PYTHONPATH": str(Path(__file__).parents[1]),
             "VERL_USE_EXTERNAL_MODULES": "tests.verl_on_cpu.platform",
@@ -41,32 +44,59 @@ def run_on_cpu(job):
     return list(started.values())
 
 
-@pytest.mark.parametrize(
-    "gpus, pins",
-    [
-        (1, ["engine.engine_mode=sleep", "engine.offload_trainer=true"]),
-        (2, ["engine.shard_trainer=true", "engine.micro_batch_tokens=200", "grpo.kl_coef=0.01"]),
-    ],
-)
-def test_verl_workers_train_the_adapter_that_the_sampler_then_uses(make_job, project, gpus, pins):
-    model = tiny.save_model(project / "a b,c='d' ${é}")
-    job = make_job(
-        f"model={model}",
-        "worker.gpu=h100",
-        f"worker.gpus={gpus}",
-        "train.steps=4",
+def verl_job(make_job, algorithm, gpus, *settings):
+    ray = [
         f"verl_overrides=+ray_kwargs.ray_init.num_gpus={gpus}",
         f"engine.ray_cpus={4 * gpus}",
         "engine.agent_loop_workers=1",
-        *pins,
-    )
+    ]
+    worker = ["worker.gpu=h100", f"worker.gpus={gpus}", *(ray if algorithm != "sft" else [])]
+    return make_job("train.steps=4", *worker, *settings, algorithm=algorithm)
+
+
+def steps_of(job):
+    steps = [line for line in job.run.metrics() if "loss" in line]
+    assert [line["step"] for line in steps] == [1, 2, 3, 4]
+    weights = load_file(job.run.checkpoint(4) / "adapter_model.safetensors")
+    assert all(weight.dtype == torch.float32 and weight.any() for weight in weights.values())
+    return steps
+
+
+def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, project):
+    model = tiny.save_model(project / "a b,c='d' ${é}")
+    settings = (f"model={model}", "engine.offload_trainer=true", "grpo.kl_coef=0.01")
+    job = verl_job(make_job, "grpo", 1, *settings)
 
     processes = run_on_cpu(job)
 
-    steps = [line for line in job.run.metrics() if "loss" in line]
-    assert [line["step"] for line in steps] == [1, 2, 3, 4]
-    assert all(line["grad_norm"] > 0 and line["rollout_kl"] < 0.002 for line in steps)
-    weights = load_file(job.run.checkpoint(4) / "adapter_model.safetensors")
-    assert all(weight.dtype == torch.float32 and weight.any() for weight in weights.values())
+    assert all(line["grad_norm"] > 0 and line["rollout_kl"] < 0.002 for line in steps_of(job))
     assert any("raylet" in command for command in processes)
     assert not any("dashboard/dashboard.py" in command for command in processes)
+
+
+def test_opd_shards_student_and_teacher_over_two_workers(make_job, project):
+    teacher = f"teacher.model={tiny.save_model(project / 'teacher', 'qwen3', seed=1)}"
+    settings = ("engine.shard_trainer=true", "engine.micro_batch_tokens=200", "opd.loss=forward_kl")
+    job = verl_job(make_job, "opd", 2, teacher, *settings)
+
+    run_on_cpu(job)
+
+    steps = steps_of(job)
+    assert all(line["rollout_kl"] < 0.002 and line["teacher_coverage"] == 1 for line in steps)
+    assert steps[-1]["loss"] < steps[0]["loss"]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_verls_sft_trainer_agrees_with_the_embedded_backend(make_job, gpus):
+    settings = ("train.batch_size=7", "engine.micro_batch_tokens=100", "train.learning_rate=1e-3")
+    job = verl_job(make_job, "sft", gpus, *settings)
+    reference = make_job("train.steps=4", *settings, algorithm="sft")
+
+    run_on_cpu(job)
+    train_here(reference)
+
+    assert job.plan["packing"] and not reference.plan["packing"]
+    for ours, theirs in zip(job.run.metrics(), reference.run.metrics(), strict=True):
+        for name in {"loss", "grad_norm", "eval_loss"} & ours.keys():
+            assert ours[name] == pytest.approx(theirs[name], rel=0.02)
+    steps_of(job)

@@ -50,13 +50,14 @@ FAMILIES = {
 }
 
 
-def save_tokenizer(folder, template=CHATML):
+def save_tokenizer(folder, template=CHATML, merges=(), reverse=False):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    pieces += map("".join, merges)
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, list(merges)))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(special)

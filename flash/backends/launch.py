@@ -19,13 +19,19 @@ _USER_MAY_CHANGE = {
 
 
 def launch_for(job: Job) -> Launch:
-    if job.plan.backend == "verl":
-        module, environment = "flash.backends.verl.child", _verl_environment(job)
-    else:
+    if job.plan.backend == "embedded":
         # torch would start a thread for each of the host's cores, whatever the container's limit.
-        threads = os.environ.get("OMP_NUM_THREADS", str(job.cpus))
-        module, environment = "flash.backends.embedded", {"OMP_NUM_THREADS": threads}
-    return Launch([*python_module(module), str(job.save())], environment)
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus))}
+        return Launch([*python_module("flash.backends.embedded"), str(job.save())], threads)
+    command, environment = python_module("flash.backends.verl.child"), _verl_environment(job)
+    if job.algorithm == "sft" and job.plan.gpus > 1:
+        torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.plan.gpus}"]
+        command = [*python_module("torch.distributed.run"), *torchrun, "--no-python", *command]
+    elif job.algorithm == "sft":
+        # What torchrun would set, without the seconds it takes to start. Port 0 is any free one.
+        environment |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    return Launch([*command, str(job.save())], environment)
 
 
 def _verl_environment(job: Job) -> dict[str, str]:

@@ -22,7 +22,7 @@ app = typer.Typer(
 runs_app = typer.Typer(help="Look at runs.", no_args_is_help=True)
 app.add_typer(runs_app, name="runs")
 
-Algo = Annotated[str, typer.Argument(metavar="ALGO", help="grpo")]
+Algo = Annotated[str, typer.Argument(metavar="ALGO", help="sft, grpo or opd")]
 Words = Annotated[
     list[str] | None,
     typer.Argument(

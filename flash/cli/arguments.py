@@ -16,7 +16,7 @@ def load(
 ) -> LoadedConfig:
     if algorithm not in get_args(Algorithm):
         raise InputError(
-            f"'{algorithm}' is not an algorithm in this release. Name one before the config: "
+            f"'{algorithm}' is not an algorithm. Name one before the config: "
             f"{', '.join(get_args(Algorithm))}."
         )
     words = list(words or [])

@@ -15,6 +15,12 @@ from flash.runs.redact import redact, redact_values
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+HEADLINES = {
+    "sft": ("loss", "loss"),
+    "grpo": ("reward", "reward"),
+    "opd": ("teacher_kl", "teacher KL"),
+}
+"""Each algorithm's main metric, and what to call it."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

@@ -1,5 +1,7 @@
 """`flash plan`."""
 
+from pathlib import Path
+
 from flash.cli.output import print_json, say, table, warn
 from flash.config.load import LoadedConfig
 from flash.errors import count
@@ -18,14 +20,21 @@ def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
 
 
 def print_headline(planned: PlannedRun) -> None:
-    plan, inputs, rollout = planned.plan, planned.inputs, planned.loaded.config.rollout
+    plan, inputs, load = planned.plan, planned.inputs, planned.inputs.workload
     place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan["device"]
-    say(f"GRPO of {inputs.shape.name} on {place}, with the {plan.backend} backend", "bold")
-    rows = f", from {count(inputs.data.train.measures.rows, 'row')}" if inputs.data else ""
-    say(
-        f"{count(inputs.steps, 'step')} of {count(rollout.prompts_per_step, 'prompt')} x "
-        f"{rollout.group_size} completions of up to {rollout.max_completion_tokens:,} tokens{rows}"
-    )
+    name = f"{planned.loaded.algorithm.upper()} of {inputs.shape.name}"
+    if inputs.teacher:
+        name += f" from {Path(planned.loaded.config.teacher.model or '').name}"
+    say(f"{name} on {place}, with the {plan.backend} backend", "bold")
+    batch = f"{count(load.prompts_per_step, 'row')} of up to {load.prompt_tokens:,} tokens"
+    if load.generates:
+        batch = (
+            f"{count(load.prompts_per_step, 'prompt')} x {count(load.group_size, 'completion')} "
+            f"of up to {load.completion_tokens:,} tokens"
+        )
+    if data := inputs.data and inputs.data.train.measures:
+        batch += f", from {count(data.rows, 'row')} ({data.format})"
+    say(f"{count(inputs.steps, 'step')} of {batch}")
 
 
 def print_plan(planned: PlannedRun) -> None:

@@ -6,14 +6,15 @@ from typing import Self
 
 from rich import progress as bars
 
-from flash.cli.output import console, duration, number, say, warn
+from flash.cli.output import HEADLINES, console, duration, number, say, warn
 from flash.runs.jsonl import Record
 
 RECENT_STEPS = 10
 
 
 class Progress:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, algorithm: str, steps: int) -> None:
+        self._metric, self._label = HEADLINES[algorithm]
         self._steps = steps
         self._seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._phases: set[str] = set()
@@ -46,7 +47,8 @@ class Progress:
         elif record["event"] == "metrics" and "loss" in record:
             self._step(record)
         elif record["event"] == "metrics":
-            say(f"held-out reward at step {record['step']}: {number(record['eval_reward'])}")
+            value = number(record[f"eval_{self._metric}"])
+            say(f"held-out {self._label} at step {record['step']}: {value}")
 
     def _phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
@@ -61,8 +63,8 @@ class Progress:
         self._seconds.append(seconds)
         left = duration((self._steps - step) * fmean(self._seconds))
         status = (
-            f"{step}/{self._steps}  reward {number(line['reward'])}  {seconds:.1f} s/step  "
-            f"{line['tokens'] / seconds:,.0f} tok/s  {left} left"
+            f"{step}/{self._steps}  {self._label} {number(line[self._metric])}  "
+            f"{seconds:.2f} s/step  {line['tokens'] / seconds:,.0f} tok/s  {left} left"
         )
         self._bar.update(self._task, completed=step, status=status)
         if not self._is_live:

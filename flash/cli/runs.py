@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
-from flash.cli.output import number, print_json, say, short_path, table
+from flash.cli.output import HEADLINES, number, print_json, say, short_path, table
 from flash.config.paths import RUNS_FOLDER
 from flash.errors import InputError
 from flash.runs.catalog import find_run, list_runs, summarize
@@ -35,27 +35,33 @@ def show_run(name: str | None, as_json: bool) -> None:
     ]
     if last := run["last_step"]:
         rows.append(("Step time", f"{run['median_step_seconds']:.2f} s (median)"))
-        rows.append(("Last step", f"reward {number(last['reward'])}"))
+        metric, label = HEADLINES[run["algorithm"]]
+        rows.append(("Last step", f"{label} {number(last[metric])}"))
     rows += [
         ("Checkpoints", ", ".join(f"step-{step}" for step in run["checkpoints"]) or "none"),
         ("Adapter", short_path(run["adapter"]) if run["adapter"] else "none"),
         ("Log", short_path(run["log"])),
     ]
     table(rows)
-    print_evaluations(run["evaluations"])
+    print_evaluations(run)
     for warning in run["warnings"]:
         say(f"warning: {warning}", "yellow")
     if run.get("error"):
         say(f"error: {run['error']}", "red")
 
 
-def print_evaluations(evaluations: list[Record]) -> None:
+def print_evaluations(run: Record) -> None:
+    evaluations, (metric, label) = run["evaluations"], HEADLINES[run["algorithm"]]
     if not evaluations:
         return
-    first, last = evaluations[0], evaluations[-1]
-    say(f"Held-out reward: {_change(evaluations, 'eval_reward')}", "bold")
-    parts = dict.fromkeys(key for key in first | last if key.startswith("eval_reward/"))
-    table((f"  {key.partition('/')[2]}", _change(evaluations, key)) for key in parts)
+    say(f"Held-out {label}: {_change(evaluations, f'eval_{metric}')}", "bold")
+    others = [
+        key
+        for key in evaluations[0] | evaluations[-1]
+        if key.partition("/")[0] == "eval_reward" and key != f"eval_{metric}"
+    ]
+    names = (key.removeprefix("eval_").removeprefix("reward/") for key in others)
+    table((f"  {name}", _change(evaluations, key)) for name, key in zip(names, others, strict=True))
 
 
 def _change(evaluations: list[Record], key: str) -> str:
@@ -66,8 +72,9 @@ def _change(evaluations: list[Record], key: str) -> str:
 def _row(run: Record) -> tuple[str, ...]:
     if run["state"] == "unreadable":
         return (run["name"], run["state"], "", "", "", run["error"])
-    scores = [number(line["eval_reward"]) for line in run["evaluations"]]
-    held_out = " -> ".join(scores[:1] + scores[1:][-1:])
+    metric, label = HEADLINES[run["algorithm"]]
+    scores = [number(line[f"eval_{metric}"]) for line in run["evaluations"]]
+    held_out = f"{label} {' -> '.join(scores[:1] + scores[1:][-1:])}" if scores else ""
     steps = f"{run['step']}/{run['steps']}"
     return (run["name"], run["state"], steps, held_out, _started(run), Path(run["model"]).name)
 

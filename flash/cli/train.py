@@ -1,6 +1,7 @@
 """`flash train`."""
 
 import time
+from contextlib import nullcontext
 
 from flash.cli.output import complain, duration, say, short_path
 from flash.cli.plan import print_headline, print_plan
@@ -16,9 +17,10 @@ from flash.workers.planning import plan_run
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
     started = time.monotonic()
     with scratch_folder() as scratch:
-        with reward_pool(loaded.config) as rewards:
+        has_reward = loaded.config.environment and loaded.algorithm != "sft"
+        with reward_pool(loaded.config) if has_reward else nullcontext() as rewards:
             planned = plan_run(loaded, scratch, will_train=not dry_run)
-            if planned.inputs.data:
+            if rewards and planned.inputs.data:
                 check_reward(rewards, planned.inputs.data)
         if dry_run:
             print_plan(planned)
@@ -27,11 +29,11 @@ def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
         job = make_job(planned, scratch)
         say(f"Run: {short_path(job.run.path)}")
         try:
-            with Progress(job.steps) as progress:
+            with Progress(job.algorithm, job.steps) as progress:
                 execute(job, planned, progress.observe)
         except KeyboardInterrupt:
             complain(f"Cancelled. What was done so far is in {short_path(job.run.path)}.")
             raise
     say(f"\nDone in {duration(time.monotonic() - started)}.", "bold green")
-    print_evaluations(summarize(job.run)["evaluations"])
+    print_evaluations(summarize(job.run))
     say(f"Adapter: {short_path(job.run.adapter)}")

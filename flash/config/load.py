@@ -14,7 +14,7 @@ from flash.config.messages import explain
 from flash.config.origins import COMMAND_LINE, Origins
 from flash.config.paths import resolve_paths
 from flash.config.rules import check_combinations
-from flash.config.schema import KEYS, SECTIONS, Algorithm, RunConfig
+from flash.config.schema import ALGORITHM_DEFAULTS, KEYS, SECTIONS, Algorithm, RunConfig
 from flash.errors import InputError
 
 DEFAULT_FILES = ("flash.yaml", "config.yaml")
@@ -91,9 +91,12 @@ def _assign(values: dict[str, Any], key: str, value: Any, origins: Origins, sour
 def _validate(algorithm: Algorithm, given: dict[str, Any], origins: Origins) -> LoadedConfig:
     # A section whose keys are all commented out reads as null.
     present = {key: value for key, value in given.items() if value is not None}
+    for section, defaults in ALGORITHM_DEFAULTS.get(algorithm, {}).items():
+        if isinstance(values := present.get(section, {}), dict):
+            present[section] = defaults | values
     try:
         config = RunConfig.model_validate({"data": {}} | present)
     except ValidationError as error:
         raise explain(error, origins) from None
-    check_combinations(config, origins)
+    check_combinations(algorithm, config, origins)
     return LoadedConfig(algorithm, resolve_paths(config, origins), origins, given)

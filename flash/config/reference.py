@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from flash.config.fields import Section
-from flash.config.schema import SECTIONS, VARIANTS, RunConfig
+from flash.config.schema import ALGORITHM_DEFAULTS, SECTIONS, VARIANTS, RunConfig
 
 _INTRODUCTION = """\
 # Config
@@ -30,13 +30,13 @@ _PYDANTIC_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 def reference() -> str:
     parts = [_INTRODUCTION, "## Top level\n", _table(RunConfig)]
     for name, section in SECTIONS.items():
-        parts += [f"## `{name}`\n", f"{section.__doc__}\n", _table(section)]
+        parts += [f"## `{name}`\n", f"{section.__doc__}\n", _table(section, name)]
         if name == "grpo":
             parts.append(_variants())
     return "\n".join(parts)
 
 
-def _table(section: type[Section]) -> str:
+def _table(section: type[Section], section_name: str = "") -> str:
     properties = section.model_json_schema()["properties"]
     rows = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
@@ -45,6 +45,9 @@ def _table(section: type[Section]) -> str:
         default = "" if field.default is None else f"`{json.dumps(field.default, default=str)}`"
         meaning = " ".join((field.description or "").split())
         shown = "required" if field.is_required() else default.replace('"', "")
+        for algorithm, defaults in ALGORITHM_DEFAULTS.items():
+            if name in defaults.get(section_name, {}):
+                shown += f"; {algorithm.upper()} `{defaults[section_name][name]}`"
         rows.append(f"| `{name}` | {_values(properties[name])} | {shown} | {meaning} |")
     return "\n".join(rows) + "\n"
 

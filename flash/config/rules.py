@@ -1,12 +1,43 @@
 """Checks across keys: combinations that cannot work, and keys that would do nothing."""
 
+from operator import attrgetter
+
 from flash.config.origins import Origins
-from flash.config.schema import RunConfig
+from flash.config.schema import Algorithm, RunConfig
+
+_Rule = tuple[bool, str, str]
+"""Whether it is broken, the key to point at, and what to say."""
+
+_SFT_ONLY = ("train.batch_size", "train.max_tokens")
+_IGNORED = {
+    "sft": ("environment", "rollout", "grpo", "opd", "teacher", "reward", "eval.temperature"),
+    "grpo": (*_SFT_ONLY, "opd", "teacher"),
+    "opd": (*_SFT_ONLY, "grpo"),
+}
 
 
-def check_combinations(config: RunConfig, origins: Origins) -> None:
-    rollout, worker = config.rollout, config.worker
-    refusals = (
+def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins) -> None:
+    own = {"sft": [], "grpo": _grpo_rules(config), "opd": _opd_rules(config)}[algorithm]
+    for is_broken, key, message in own + _common_rules(config):
+        if is_broken:
+            raise origins.refuse(key, message)
+
+
+def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
+    """Warnings for keys that were set and will have no effect."""
+    defaults = RunConfig(model=config.model, data=config.data)
+    ignored = [
+        key for key in _IGNORED[algorithm] if attrgetter(key)(config) != attrgetter(key)(defaults)
+    ]
+    warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
+    if config.train.steps is not None and config.train.epochs > 1:
+        warnings.append("train.steps is set, so train.epochs is ignored.")
+    return warnings
+
+
+def _grpo_rules(config: RunConfig) -> list[_Rule]:
+    rollout = config.rollout
+    return [
         (
             config.environment is None,
             "environment",
@@ -31,6 +62,42 @@ def check_combinations(config: RunConfig, origins: Origins) -> None:
             f"{rollout.prompts_per_step} prompts cannot fill {config.grpo.updates_per_step} "
             "updates. Lower grpo.updates_per_step, or raise rollout.prompts_per_step.",
         ),
+    ]
+
+
+def _opd_rules(config: RunConfig) -> list[_Rule]:
+    teacher = config.teacher
+    mixes_reward = config.environment is not None and config.opd.reward_weight > 0
+    return [
+        (
+            teacher.model is None,
+            "teacher.model",
+            "OPD needs a teacher. Set teacher.model to a Hub name or folder, or with teacher.url "
+            "to the name it is served under.",
+        ),
+        (
+            teacher.url is not None and not teacher.url.startswith(("http://", "https://")),
+            "teacher.url",
+            "teacher.url should start with http:// or https://.",
+        ),
+        (
+            teacher.url is None and bool(teacher.tokenizer or teacher.api_key_env),
+            "teacher.url",
+            "teacher.tokenizer and teacher.api_key_env are for an endpoint. Set teacher.url, or "
+            "remove them.",
+        ),
+        (
+            mixes_reward and config.rollout.group_size < 2,
+            "rollout.group_size",
+            "mixing in a reward compares the completions of a prompt, so it needs at least 2. "
+            "Raise rollout.group_size, or set opd.reward_weight=0.",
+        ),
+    ]
+
+
+def _common_rules(config: RunConfig) -> list[_Rule]:
+    worker = config.worker
+    return [
         (
             worker.backend == "embedded" and worker.gpus > 1,
             "worker.gpus",
@@ -46,22 +113,4 @@ def check_combinations(config: RunConfig, origins: Origins) -> None:
             "eval.temperature",
             "eval.temperature should be 0, for the likeliest token, or at least 0.01.",
         ),
-    )
-    for applies, key, message in refusals:
-        if applies:
-            raise origins.refuse(key, message)
-
-
-def idle_keys(config: RunConfig) -> list[str]:
-    """A warning for each key that was set and will have no effect."""
-    given = config.train.model_dump(exclude_defaults=True)
-    warnings = (
-        ("batch_size" in given, "GRPO ignores train.batch_size; see rollout.prompts_per_step."),
-        ("max_tokens" in given, "GRPO ignores train.max_tokens; see rollout.max_prompt_tokens."),
-        (config.teacher.model is not None, "GRPO ignores 'teacher'."),
-        (
-            config.train.steps is not None and config.train.epochs > 1,
-            "train.steps is set, so train.epochs is ignored.",
-        ),
-    )
-    return [message for applies, message in warnings if applies]
+    ]

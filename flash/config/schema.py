@@ -7,7 +7,14 @@ from pydantic import Field, model_validator
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
 
-Algorithm = Literal["grpo"]
+Algorithm = Literal["sft", "grpo", "opd"]
+ALGORITHM_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "sft": {
+        "train": {"learning_rate": 2e-4, "schedule": "linear", "save_every": 500, "eval_every": 100}
+    },
+    "opd": {"train": {"learning_rate": 1e-4}, "eval": {"temperature": 1.0}},
+}
+"""Where an algorithm's default differs from the field's own."""
 
 
 class LoraConfig(Section):
@@ -42,9 +49,9 @@ class TrainConfig(Section):
     max_grad_norm: Float = Field(1.0, gt=0)
     """Gradients are scaled down to this norm."""
     batch_size: Int = Field(32, ge=1)
-    """Reserved for SFT. GRPO's batch is set under `rollout`."""
+    """SFT: rows in one step."""
     max_tokens: Int = Field(2048, ge=2)
-    """Reserved for SFT. GRPO's lengths are set under `rollout`."""
+    """SFT: longer rows are cut here, and counted."""
     seed: Int = Field(0, ge=0, lt=2**31)
     """Seeds the adapter's first weights, the order of the data, and sampling."""
     save_every: Int = Field(20, ge=0)
@@ -54,7 +61,7 @@ class TrainConfig(Section):
 
 
 class RolloutConfig(Section):
-    """What each step samples."""
+    """What each step of GRPO or OPD samples."""
 
     prompts_per_step: Int = Field(16, ge=1)
     """Prompts in one step."""
@@ -65,7 +72,7 @@ class RolloutConfig(Section):
     max_completion_tokens: Int = Field(256, ge=1)
     """A completion is cut off here."""
     temperature: Float = Field(1.0, ge=0.01)
-    """The sampling temperature. The loss uses the same one."""
+    """The sampling temperature. GRPO's loss uses the same one."""
     top_p: Float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together have this probability."""
     top_k: Int | None = Field(None, ge=1)
@@ -75,7 +82,7 @@ class RolloutConfig(Section):
 
 
 class GrpoConfig(Section):
-    """The loss. `variant` fills in whichever of the next four keys are unset."""
+    """GRPO's loss. `variant` fills in whichever of the next four keys are unset."""
 
     variant: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "dapo"
     """Which published loss to use. `gspo` also takes one probability ratio per completion."""
@@ -134,10 +141,39 @@ class EvalConfig(Section):
 
 
 class TeacherConfig(Section):
-    """Reserved for on-policy distillation."""
+    """The model that OPD learns from: a local one, or one behind `url`."""
 
     model: Text | None = None
-    """The teacher's Hub name or folder."""
+    """A Hub name or folder. With `url`, the name that the server knows it by."""
+    url: Text | None = None
+    """An OpenAI-compatible endpoint that returns prompt log-probabilities, as vLLM's does."""
+    tokenizer: Text | None = None
+    """With `url`: a Hub name or folder with the teacher's tokenizer. Unset: `model`."""
+    api_key_env: Text | None = None
+    """The name of the environment variable that holds the endpoint's key."""
+    max_concurrency: Int = Field(16, ge=1, le=1024)
+    """Requests to the endpoint at once."""
+    timeout_seconds: Float = Field(120.0, gt=0, le=86_400)
+    """The time limit of one request."""
+    max_retries: Int = Field(4, ge=0, le=100)
+    """Further tries of a request after a 429, a 5xx or a lost connection."""
+
+
+class OpdConfig(Section):
+    """On-policy distillation's loss."""
+
+    loss: Literal["reverse_kl", "forward_kl"] = "reverse_kl"
+    """`forward_kl` matches the teacher's `top_k` tokens, and needs the student's tokenizer."""
+    top_k: Int = Field(16, ge=1, le=1024)
+    """How many of the teacher's likeliest tokens `forward_kl` uses."""
+    reward_weight: Float = Field(1.0, ge=0)
+    """With an `environment`, the weight of its group advantages. 0 only measures the reward."""
+    max_attempts: Int = Field(3, ge=1)
+    """How often a step is sampled before the run fails, if the teacher gives it no signal."""
+
+    @property
+    def teacher_top_k(self) -> int:
+        return self.top_k if self.loss == "forward_kl" else 0
 
 
 class WorkerConfig(Section):
@@ -167,11 +203,11 @@ class EngineConfig(Section):
     engine_mode: Literal["resident", "sleep"] | None = None
     """Whether the engine keeps its memory during the update."""
     offload_trainer: bool | None = None
-    """Move the trainer's base weights to host memory during generation. Needs `sleep`."""
+    """Move the trainer's frozen weights, a teacher's too, to host memory during generation."""
     tensor_parallel_size: Int | None = Field(None, ge=1)
     """GPUs that share one engine."""
     shard_trainer: bool | None = None
-    """Split the trainer's base weights over the GPUs."""
+    """Split the trainer's frozen weights, a teacher's too, over the GPUs."""
     micro_batch_tokens: Int | None = Field(None, ge=2)
     """Tokens in one forward and backward pass. The gradient does not depend on it."""
     gradient_checkpointing: bool | None = None
@@ -206,7 +242,7 @@ class RunConfig(Section):
     trust_remote_code: bool = False
     """Allow the model's own Python code to run."""
     environment: Text | None = None
-    """The reward, which GRPO needs: `file.py`, `file.py:function`, or the built-in `gsm8k`."""
+    """`file.py`, `file.py:function` or the built-in `gsm8k`. GRPO needs it; OPD can mix it in."""
     output: Text | None = None
     """The run directory, which must be new or empty. Unset: a new one under `./runs`."""
     verl_overrides: Texts = []
@@ -216,9 +252,10 @@ class RunConfig(Section):
     train: TrainConfig = TrainConfig()
     rollout: RolloutConfig = RolloutConfig()
     grpo: GrpoConfig = GrpoConfig()
+    opd: OpdConfig = OpdConfig()
+    teacher: TeacherConfig = TeacherConfig()
     reward: RewardConfig = RewardConfig()
     eval: EvalConfig = EvalConfig()
-    teacher: TeacherConfig = TeacherConfig()
     worker: WorkerConfig = WorkerConfig()
     engine: EngineConfig = EngineConfig()
 

@@ -36,14 +36,32 @@ def load_base(
     return model
 
 
-class AdaptedModel:
+class LanguageModel:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.module.get_output_embeddings().weight.device)
+
+    def autocast(self) -> torch.autocast:
+        is_bf16 = self.module.get_output_embeddings().weight.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16)
+
+    def set_training(self, is_training: bool) -> None:
+        # Visiting every module takes milliseconds, which a short step notices.
+        if self.module.training != is_training:
+            self.module.train(is_training)
+
+
+class AdaptedModel(LanguageModel):
     def __init__(self, base: Any, spec: AdapterSpec, seed: int, base_name: str) -> None:
+        super().__init__(base)
         torch.manual_seed(seed)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM", r=spec.rank, lora_alpha=spec.alpha, target_modules=spec.targets
         )
         wrapped = peft.get_peft_model(base, config)
-        self.module = base
         self._config = copy.deepcopy(wrapped.peft_config["default"])
         self._config.base_model_name_or_path = base_name
         self._config.inference_mode = True
@@ -63,14 +81,6 @@ class AdaptedModel:
             if isinstance(module, LoraLayer):
                 # Autocast lowers the adapter instead, which spares an fp32 copy of each input.
                 module.cast_input_dtype_enabled = False
-
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.weights.values())).device
-
-    def autocast(self) -> torch.autocast:
-        is_bf16 = self.module.get_input_embeddings().weight.dtype == torch.bfloat16
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16)
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: weight.detach().clone() for name, weight in self.weights.items()}

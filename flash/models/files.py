@@ -12,10 +12,10 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken")
 
 
-def locate_model(model: str) -> Path:
+def locate_model(model: str, needs_config: bool = True) -> Path:
     """The folder with the model's config and tokenizer. No weights are fetched."""
     folder = Path(model) if Path(model).is_absolute() else _download(model, _DESCRIPTION_FILES)
-    if not (folder / "config.json").is_file():
+    if needs_config and not (folder / "config.json").is_file():
         raise InputError(
             f"The model '{model}' has no config.json. Name a model in Hugging Face's layout; "
             "an adapter goes in lora.init_from."

@@ -13,9 +13,9 @@ from flash.plan.refusals import (
     check_workload,
     describe_work,
     refusal,
-    shorter_completions,
+    shorter_sequences,
 )
-from flash.plan.settings import Memory, Plan, Setting, gib, with_pins
+from flash.plan.settings import Memory, Plan, Setting, finished, gib, relevant_pins
 
 RUNTIME = GIB
 MICRO_BATCH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
@@ -36,18 +36,18 @@ class _Problem:
         sequences = min(slots, load.sequences_per_step)
         cache = memory.kv_cache(model, load.sequence_tokens, sequences, sequences, self.width)
         prefill = sequences * load.prompt_tokens * self.width * 4 * model.mlp_width
-        parts = {
-            "weights": self.width * model.parameters,
-            "adapter_and_optimizer": memory.adapter_state(load),
+        sampling = {
             "kv_cache": cache,
             "generation_workspace": prefill + 6 * FP32 * sequences * model.vocab_size,
-            "activations": memory.logits(model, tokens)
-            + memory.activations(model, tokens, checkpointing, self.width),
-            "runtime": RUNTIME,
         }
-        total = sum(parts.values())
-        generation = total - parts["activations"]
-        update = total - cache - parts["generation_workspace"]
+        held = {"weights": self.width * model.parameters}
+        if load.teacher:
+            held["teacher_weights"] = self.width * load.teacher.parameters
+        held |= {"adapter_and_optimizer": memory.adapter_state(load), "runtime": RUNTIME}
+        passes = memory.pass_memory(model, load, tokens, checkpointing, self.width)
+        parts = held | (sampling if load.generates else {}) | {"activations": passes}
+        generation = sum(parts.values()) - passes if load.generates else 0
+        update = sum(held.values()) + passes
         budget = memory.budget(self.capacity, self.used)
         return Memory(self.capacity, budget, generation, update, parts)
 
@@ -72,6 +72,7 @@ class _Problem:
 
 
 def plan_embedded(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:
+    pins = relevant_pins(pins, load.generates)
     check_workload(model, load, pins)
     device = _device(machine, pins)
     gpu = machine.gpu if device.value == "cuda" else None
@@ -96,7 +97,9 @@ def plan_embedded(model: ModelShape, load: Workload, machine: Machine, pins: Eng
         "packing": Setting(False, "the reference path pads, and uses the model's own attention"),
         "agent_loop_workers": rules.agent_loop_workers(load, machine),
     }
-    return Plan("embedded", gpu, 1, with_pins(settings, pins), problem.estimate(*solved))
+    return Plan(
+        "embedded", gpu, 1, finished(settings, pins, load.generates), problem.estimate(*solved)
+    )
 
 
 def _device(machine: Machine, pins: EngineConfig) -> Setting[str]:
@@ -114,7 +117,7 @@ def _does_not_fit(problem: _Problem) -> Exception:
         pins.micro_batch_tokens or load.sequence_tokens,
         pins.gradient_checkpointing is not False,
     ).peak
-    fixes = list(shorter_completions(load, lambda less: bool(replace(problem, load=less).solve())))
+    fixes = list(shorter_sequences(load, lambda less: bool(replace(problem, load=less).solve())))
     if replace(problem, width=BF16).solve():
         fixes.append("engine.dtype=bfloat16")
     for name in pins.model_dump(exclude_none=True):

@@ -43,11 +43,14 @@ class Workload:
     prompts_per_step: int
     group_size: int
     prompt_tokens: int
-    """The longest prompt."""
+    """The longest prompt, or in SFT the longest row."""
     completion_tokens: int
+    """0 in SFT, which generates nothing."""
     lora_rank: int
     lora_parameters: int
     has_images: bool = False
+    teacher: ModelShape | None = None
+    """One that shares the student's devices."""
 
     def __post_init__(self) -> None:
         if self.prompts_per_step < 1 or self.group_size < 1:
@@ -55,6 +58,10 @@ class Workload:
                 f"A step of {self.prompts_per_step} prompts x {self.group_size} completions is "
                 "empty. Set rollout.prompts_per_step and rollout.group_size to 1 or more."
             )
+
+    @property
+    def generates(self) -> bool:
+        return self.completion_tokens > 0
 
     @property
     def sequences_per_step(self) -> int:

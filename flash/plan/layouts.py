@@ -84,27 +84,22 @@ class Problem:
         return ceil(whole / min(layout.tensor_parallel, model.kv_heads))
 
     def engine_bytes(self, layout: Layout) -> int:
-        parts = self.estimate(layout).parts
-        return CUDA_PROCESS + sum(parts[name] for name in _ENGINE_PARTS)
+        return CUDA_PROCESS + sum(self._engine_parts(layout).values())
 
     def estimate(self, layout: Layout) -> Memory:
-        model, load, pins = self.model, self.load, self.pins
-        eager = _unless_pinned(pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
-        rank = pins.max_lora_rank or rules.max_lora_rank(load).value
-        served = model.parameters + load.lora_parameters * rank // load.lora_rank
-        parts = {
-            "engine_weights": BF16 * served // layout.tensor_parallel,
-            "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
-            "engine_workspace": memory.engine_workspace(model, layout.slots, eager),
-            "trainer_weights": self._trainer_weights(layout),
-            "adapter_and_optimizer": memory.adapter_state(load),
-            "activations": memory.logits(model, layout.micro_batch_tokens)
-            + memory.activations(model, layout.micro_batch_tokens, layout.checkpointing),
-            "cuda_contexts": 2 * CUDA_PROCESS,
-        }
-        generation = update = sum(parts.values())
+        model, load = self.model, self.load
+        frozen = {"trainer_weights": self._frozen_weights(model, layout)}
+        if load.teacher:
+            frozen["teacher_weights"] = self._frozen_weights(load.teacher, layout)
+        passes = memory.pass_memory(model, load, layout.micro_batch_tokens, layout.checkpointing)
+        parts = (self._engine_parts(layout) if load.generates else {}) | frozen
+        parts["adapter_and_optimizer"] = memory.adapter_state(load)
+        parts["activations"] = passes
+        parts["cuda_contexts"] = (1 + load.generates) * CUDA_PROCESS
+        update = sum(parts.values())
+        generation = update if load.generates else 0
         if layout.sleep:
-            generation -= parts["activations"] + layout.offload * parts["trainer_weights"]
+            generation -= passes + layout.offload * sum(frozen.values())
             update -= parts["engine_weights"] + parts["kv_cache"]
         capacity = self.gpu.memory_bytes
         budget = memory.budget(capacity, self.gpu.used_bytes)
@@ -117,6 +112,10 @@ class Problem:
         return max(self.load.sequence_tokens, min(step, saturating))
 
     def _is_permitted(self, layout: Layout) -> bool:
+        if not self.load.generates:
+            return layout.tensor_parallel == 1 and not (
+                layout.offload or layout.fp8 or layout.sleep
+            )
         if layout.fp8 and rules.why_no_fp8(self.gpu):
             return False
         if layout.sleep and rules.why_no_sleep(self.model, layout.fp8):
@@ -131,8 +130,18 @@ class Problem:
         worthwhile = max(self.load.sequence_tokens, WORTHWHILE_MICRO_BATCH)
         return min(worthwhile, self.useful_micro_batch())
 
-    def _trainer_weights(self, layout: Layout) -> int:
-        model = self.model
+    def _engine_parts(self, layout: Layout) -> dict[str, int]:
+        model, load, pins = self.model, self.load, self.pins
+        eager = _unless_pinned(pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
+        rank = pins.max_lora_rank or rules.max_lora_rank(load).value
+        served = model.parameters + load.lora_parameters * rank // load.lora_rank
+        return {
+            "engine_weights": BF16 * served // layout.tensor_parallel,
+            "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
+            "engine_workspace": memory.engine_workspace(model, layout.slots, eager),
+        }
+
+    def _frozen_weights(self, model: ModelShape, layout: Layout) -> int:
         if not layout.shard:
             return BF16 * model.parameters
         # Embeddings and head stay whole, and two layers at a time are gathered.
@@ -141,6 +150,8 @@ class Problem:
 
     def _fits(self, layout: Layout) -> bool:
         pins, estimate = self.pins, self.estimate(layout)
+        if not self.load.generates:
+            return estimate.peak <= estimate.budget
         # With the slots pinned too, vLLM queues what the pinned cache cannot hold.
         needed = self.kv_bytes(layout, 1 if pins.max_num_seqs else None)
         allowed = (pins.gpu_memory_utilization or 1) * estimate.capacity
@@ -164,9 +175,6 @@ class Problem:
             lambda n: self._fits(replace(layout, micro_batch_tokens=n)),
         )
         return replace(layout, micro_batch_tokens=tokens or layout.micro_batch_tokens)
-
-
-_ENGINE_PARTS = ("engine_weights", "kv_cache", "engine_workspace")
 
 
 def _unless_pinned(pin: T | None, choices: list[T]) -> list[T]:

@@ -24,21 +24,31 @@ def adapter_state(load: Workload) -> int:
     return 5 * FP32 * load.lora_parameters
 
 
-def activations(model: ModelShape, tokens: int, checkpointing: bool, width: int = BF16) -> int:
-    """What the backward pass needs kept, plus the layer being worked on."""
-    query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    layer = width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
-    if model.is_hybrid:
-        # Without fused kernels, the chunked recurrence keeps fp32 state every 64 tokens, often.
-        layer += model.state_bytes_per_layer // 8
+def pass_memory(
+    model: ModelShape, load: Workload, tokens: int, checkpointing: bool, width: int = BF16
+) -> int:
+    """The student's pass, or the teacher's, which comes before it and keeps no activations."""
+    layer = _layer_activations(model, width)
     if checkpointing:
         kept = model.layers * width * model.hidden_size + 2 * layer
     else:
         kept = (model.layers + 1) * layer
-    return tokens * (kept + 4 * FP32 * model.hidden_size)
+    student = tokens * (kept + 4 * FP32 * model.hidden_size) + _logits(model, tokens)
+    if load.teacher is None:
+        return student
+    teacher = tokens * _layer_activations(load.teacher, width) + _logits(load.teacher, tokens)
+    return max(student, teacher)
 
 
-def logits(model: ModelShape, tokens: int) -> int:
+def _layer_activations(model: ModelShape, width: int) -> int:
+    """What the backward pass needs kept, for one token in one layer."""
+    query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    size = width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
+    # Without fused kernels, a chunked recurrence keeps several fp32 states every 64 tokens.
+    return size + model.state_bytes_per_layer // 8
+
+
+def _logits(model: ModelShape, tokens: int) -> int:
     """One chunk of logits, its softmax, and their gradients."""
     return 4 * FP32 * min(tokens * model.vocab_size, LOGITS_PER_CHUNK)
 

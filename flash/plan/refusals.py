@@ -11,7 +11,7 @@ from flash.plan.gpus import CATALOGUE
 from flash.plan.layouts import Problem
 from flash.plan.settings import gib
 
-SHORTEST_SUGGESTED_COMPLETION = 64
+FEWEST_SUGGESTED_TOKENS = 64
 
 
 class KeyRefused(InputError):
@@ -25,6 +25,12 @@ class KeyRefused(InputError):
 def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> None:
     """What holds on either backend."""
     tokens, context = load.sequence_tokens, model.context_length
+    if context and tokens > context and not load.generates:
+        raise KeyRefused(
+            "train.max_tokens",
+            f"the longest row ({tokens:,} tokens) exceeds {model.name}'s context of {context:,}. "
+            f"Set train.max_tokens={context}.",
+        )
     if context and tokens > context:
         room = context - load.prompt_tokens
         fix = f"Set rollout.max_completion_tokens={room}, or lower" if room > 0 else "Lower"
@@ -34,7 +40,7 @@ def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> Non
             f"({load.completion_tokens:,}) exceed {model.name}'s context of {context:,}. "
             f"{fix} rollout.max_prompt_tokens.",
         )
-    too_short = f"the longest prompt and a completion take {tokens:,} tokens"
+    too_short = f"the longest sequence can take {tokens:,} tokens"
     if pins.max_model_len and pins.max_model_len < tokens:
         raise _bad_pin(pins, "max_model_len", too_short)
     if pins.max_model_len and context and pins.max_model_len > context:
@@ -87,7 +93,10 @@ def does_not_fit(problem: Problem) -> InputError:
 
 
 def describe_work(model: ModelShape, load: Workload) -> str:
-    return f"{model.name} with {load.completion_tokens:,}-token completions"
+    if not load.generates:
+        return f"{model.name} with {load.prompt_tokens:,}-token rows"
+    teacher = f" and the teacher {load.teacher.name}" if load.teacher else ""
+    return f"{model.name} with {load.completion_tokens:,}-token completions{teacher}"
 
 
 def refusal(cause: str, fixes: list[str]) -> InputError:
@@ -95,12 +104,20 @@ def refusal(cause: str, fixes: list[str]) -> InputError:
     return InputError(f"{cause}\n  {advice}")
 
 
-def shorter_completions(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
-    tokens = 1 << (load.completion_tokens - 1).bit_length()
-    while (tokens := tokens // 2) >= SHORTEST_SUGGESTED_COMPLETION:
-        if fits(replace(load, completion_tokens=tokens)):
-            yield f"rollout.max_completion_tokens={tokens}"
-            return
+def shorter_sequences(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
+    key = "rollout.max_completion_tokens" if load.generates else "train.max_tokens"
+    tokens = 1 << ((load.completion_tokens or load.prompt_tokens) - 1).bit_length()
+    while (tokens := tokens // 2) >= FEWEST_SUGGESTED_TOKENS:
+        shorter = (
+            replace(load, completion_tokens=tokens)
+            if load.generates
+            else replace(load, prompt_tokens=tokens)
+        )
+        if fits(shorter):
+            yield f"{key}={tokens}"
+            break
+    if load.teacher and fits(replace(load, teacher=None)):
+        yield "the teacher on another machine, behind teacher.url"
 
 
 def _fixes(problem: Problem) -> Iterator[str]:
@@ -116,7 +133,7 @@ def _fixes(problem: Problem) -> Iterator[str]:
             yield f"engine.{name}=null"
     if problem.gpu.used_bytes and fits(replace(problem, gpu=replace(problem.gpu, used_bytes=0))):
         yield "freeing the card"
-    yield from shorter_completions(problem.load, lambda load: fits(replace(problem, load=load)))
+    yield from shorter_sequences(problem.load, lambda load: fits(replace(problem, load=load)))
     larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
     if gpu := next((gpu for gpu in larger if fits(replace(problem, gpu=gpu))), None):
         yield f"worker.gpu={gpu.key}"

@@ -7,6 +7,14 @@ from flash.config.schema import EngineConfig
 from flash.plan.gpus import GIB, MIB, Gpu
 
 T = TypeVar("T", covariant=True)
+UPDATE_SETTINGS = {
+    "device",
+    "dtype",
+    "shard_trainer",
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "packing",
+}
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,20 @@ class Plan:
         }
 
 
-def with_pins(settings: dict[str, Setting[Any]], pins: EngineConfig) -> dict[str, Setting[Any]]:
+def relevant_pins(pins: EngineConfig, generates: bool) -> EngineConfig:
+    """Pins on the engine must not steer or refuse a run that has none."""
+    return pins if generates else EngineConfig(**pins.model_dump(include=UPDATE_SETTINGS))
+
+
+def finished(
+    settings: dict[str, Setting[Any]], pins: EngineConfig, generates: bool
+) -> dict[str, Setting[Any]]:
+    """The settings that apply, with pins in place of derived values."""
     pinned = pins.model_dump(exclude_none=True)
     return {
         name: Setting(pinned[name], f"pinned by engine.{name}") if name in pinned else setting
         for name, setting in settings.items()
+        if generates or name in UPDATE_SETTINGS
     }
 
 

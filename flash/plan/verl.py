@@ -9,7 +9,7 @@ from flash.plan import rules
 from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.layouts import Layout, Problem
 from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit
-from flash.plan.settings import Plan, Setting, gib, with_pins
+from flash.plan.settings import Plan, Setting, finished, gib, relevant_pins
 
 
 def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:
@@ -20,6 +20,7 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
             f"verl trains in bfloat16, which the {gpu.name} (compute capability "
             f"{gpu.capability_text}) lacks. Set worker.backend=embedded."
         )
+    pins = relevant_pins(pins, load.generates)
     problem = Problem(model, load, gpu, machine.gpus, pins)
     check_workload(model, load, pins)
     check_verl_pins(problem)
@@ -48,7 +49,8 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     }
     if model.has_vision:
         settings["vision_attention_backend"] = rules.vision_attention_backend(gpu)
-    return Plan("verl", gpu, machine.gpus, with_pins(settings, pins), problem.estimate(layout))
+    settings = finished(settings, pins, load.generates)
+    return Plan("verl", gpu, machine.gpus, settings, problem.estimate(layout))
 
 
 def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:

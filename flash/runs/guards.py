@@ -19,6 +19,7 @@ class Guards:
         self._streaks: dict[str, int] = {}
         self._reward_has_worked = False
         self._has_learnt = False
+        self._compares_rewards = False
         self._has_scored = False
         self._groups_differed = False
 
@@ -39,11 +40,18 @@ class Guards:
 
     def check_step(self, line: Record) -> None:
         self._has_learnt |= bool(line["grad_norm"])
-        self._has_scored |= line["reward"] is not None
-        self._groups_differed |= line["flat_groups"] < 1
-        if self._persists("flat", line["flat_groups"] == 1):
+        self._compares_rewards |= "flat_groups" in line
+        self._has_scored |= line.get("reward") is not None
+        self._groups_differed |= line.get("flat_groups", 1) < 1
+        if self._persists("flat", line.get("flat_groups") == 1):
             self._events.warn("flat", f"No gradient for {PATIENCE} steps: {self._why_flat()}")
-        if self._persists("truncated", line["truncated"] > MOSTLY):
+        if self._persists("untaught", line.get("teacher_coverage", 1) < MOSTLY):
+            self._events.warn(
+                "untaught",
+                f"Only {line['teacher_coverage']:.0%} of the tokens get a signal from the teacher. "
+                "Check its context length and its endpoint, or use one with the same tokenizer.",
+            )
+        if self._persists("truncated", line.get("truncated", 0) > MOSTLY):
             self._events.warn(
                 "truncated",
                 "Nearly every completion is cut off at the token limit. If answers need more "
@@ -54,7 +62,7 @@ class Guards:
         if self._persists("finite", line["grad_norm"] is None):
             raise RunError(
                 f"The gradient was not finite for {PATIENCE} steps in a row. "
-                "Lower train.learning_rate, and check the reward's scale."
+                "Lower train.learning_rate."
             )
         gap = line.get("rollout_kl")
         if gap is not None and self._persists("gap", gap > ROLLOUT_KL_LIMIT):
@@ -68,7 +76,9 @@ class Guards:
         if self._has_learnt:
             return
         why = self._why_flat()
-        if self._groups_differed:
+        if not self._compares_rewards:
+            why = "no step gave a usable gradient. Is the student already equal to its target?"
+        elif self._groups_differed:
             why = "no step gave a usable gradient. If completions are cut off, grpo.mask_truncated "
             why += "leaves them out: raise rollout.max_completion_tokens."
         raise RunError(f"The run learnt nothing, so there is no adapter: {why}")

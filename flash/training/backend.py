@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from flash.config.schema import RolloutConfig
+from flash.teachers.scoring import Teacher
+from flash.teachers.translation import Signal
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class TrainSequence:
     """The positions of the tokens that enter the loss."""
     weight: float
     """What each of them counts for. A batch's loss is the weighted sum, however it is split."""
-    advantage: float
-    sampler_logprobs: np.ndarray
+    advantage: float = 0.0
+    sampler_logprobs: np.ndarray | None = None
+    teacher: Signal | None = None
 
 
 class Sampler(Protocol):
@@ -55,9 +58,18 @@ class Sampler(Protocol):
         """One completion for each prompt, in order, from the current adapter."""
 
 
-class Backend(Sampler, Protocol):
+class Trainer(Protocol):
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         """One optimizer update for each batch. Returns metrics."""
 
     def save(self, folder: Path) -> None:
         """Writes the adapter and the optimizer's state."""
+
+
+class SftBackend(Trainer, Protocol):
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        """The loss and metrics that an update would report, with no update."""
+
+
+class RolloutBackend(Sampler, Trainer, Teacher, Protocol):
+    """It is a Teacher only if the job has a local one."""

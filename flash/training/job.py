@@ -5,10 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash.config.schema import Algorithm, RunConfig
+from flash.data.chat import Chat
 from flash.data.prepare import PreparedData
 from flash.models.adapter_spec import AdapterSpec
+from flash.plan.facts import ModelShape
 from flash.plan.settings import Plan
 from flash.runs.directory import RunDirectory
+from flash.teachers.translation import Translator
+
+
+@dataclass(frozen=True)
+class TeacherSpec:
+    folder: Path
+    """With its tokenizer, and with its weights unless it is behind an endpoint."""
+    shape: ModelShape | None
+    """None behind an endpoint."""
+    vocab_size: int
+    end_tokens: list[int]
+    context_length: int | None
+
+    def translator(self, student: Chat, student_end_tokens: list[int], own: Chat) -> Translator:
+        return Translator(student, own, student_end_tokens, self.end_tokens, self.context_length)
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class Job:
     vocab_size: int
     """The tokenizer's. A model's head may be padded beyond it, with ids that mean nothing."""
     end_tokens: list[int]
+    teacher: TeacherSpec | None
     data: PreparedData
     scratch: Path
     """A private folder that is removed when the run ends."""

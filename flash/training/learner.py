@@ -15,7 +15,7 @@ from flash.runs.events import Events
 from flash.training.backend import TrainSequence
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
-from flash.training.losses import grpo_loss, sampler_gap
+from flash.training.losses import batch_loss
 from flash.training.micro_batches import MicroBatch, lay_out, split
 from flash.training.packing_probe import enable_packing
 from flash.training.ranks import Ranks
@@ -27,11 +27,12 @@ class Learner:
     def __init__(
         self, job: Job, model: AdaptedModel, optimizer: torch.optim.Optimizer, ranks: Ranks
     ) -> None:
-        self._config, self._budget = job.config, job.plan["micro_batch_tokens"]
-        self._model, self._optimizer, self._ranks = model, optimizer, ranks
-        self._scorer = TokenScorer(model, job.vocab_size, job.config.rollout.temperature)
+        config, is_grpo = job.config, job.algorithm == "grpo"
+        self._job, self._model, self._optimizer, self._ranks = job, model, optimizer, ranks
+        temperature = config.rollout.temperature if is_grpo else 1.0
+        self._scorer = TokenScorer(model, job.vocab_size, temperature)
         # The KL reference is where this run started, which after a warm start is not the base.
-        self._reference = model.snapshot() if job.config.grpo.kl_coef else None
+        self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
         if self._packing and (problem := enable_packing(model, self._scorer, job.vocab_size)):
             self._packing = False
@@ -43,7 +44,7 @@ class Learner:
         updates = [self._lay_out(batch) for batch in batches if batch]
         if not updates:
             return {"loss": 0.0, "grad_norm": 0.0}
-        self._model.module.train()
+        self._model.set_training(True)
         self._score_before_updating(updates)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
@@ -51,6 +52,13 @@ class Learner:
         norms = [self._update(passes, tally) for passes in updates]
         means = tally.means(self._ranks)
         return means | {"loss": means["loss"] / len(updates), "grad_norm": fmean(norms)}
+
+    @torch.no_grad()
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        tally = _Tally()
+        for one in self._lay_out(batch):
+            tally.add(*self._loss(one), one)
+        return tally.means(self._ranks)
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)
@@ -63,7 +71,8 @@ class Learner:
         save_file(state, folder / OPTIMIZER_FILE)
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
-        passes = self._ranks.share(split(batch, self._budget, self._packing, self._ranks.size))
+        budget = self._job.plan["micro_batch_tokens"]
+        passes = self._ranks.share(split(batch, budget, self._packing, self._ranks.size))
         return [lay_out(sequences, self._packing, self._model.device) for sequences in passes]
 
     @torch.no_grad()
@@ -80,18 +89,17 @@ class Learner:
                 batch.reference_logprobs_T = self._scorer.score(batch).logprobs_T
         self._model.assign(current)
 
+    def _loss(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        return batch_loss(self._job.algorithm, self._job.config, self._scorer, batch)
+
     def _update(self, passes: list[MicroBatch], tally: "_Tally") -> float:
-        config = self._config.grpo
         for batch in passes:
-            scores = self._scorer.score(batch, with_entropy=config.entropy_coef > 0)
-            loss, metrics = grpo_loss(scores, batch, config)
+            loss, metrics = self._loss(batch)
             loss.backward()
-            if batch.old_logprobs_T is None:
-                metrics |= sampler_gap(scores, batch)
             tally.add(loss, metrics, batch)
         weights = list(self._model.weights.values())
         self._ranks.sum_gradients(weights)
-        norm = float(torch.nn.utils.clip_grad_norm_(weights, self._config.train.max_grad_norm))
+        norm = float(torch.nn.utils.clip_grad_norm_(weights, self._job.config.train.max_grad_norm))
         if math.isfinite(norm):
             self._optimizer.step()
         self._optimizer.zero_grad()

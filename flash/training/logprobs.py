@@ -1,5 +1,6 @@
 """Log-probabilities of the trained tokens, without ever holding a whole batch's logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -7,13 +8,16 @@ import torch
 from torch import Tensor
 
 from flash.errors import RunError
-from flash.models.adapted import AdaptedModel
+from flash.models.adapted import LanguageModel
 from flash.plan.memory import LOGITS_PER_CHUNK
 from flash.training import packed_attention
 from flash.training.micro_batches import MicroBatch
 
 # Finite, so that an entropy's 0 x log 0 is 0.
 NEVER = -1e4
+
+Statistic = Callable[[Tensor, slice], Tensor]
+"""A further value for each token, from the whole distributions of a slice of the tokens."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,11 @@ class TokenScores:
     """At the sampling temperature."""
     raw_logprobs_T: Tensor
     """At temperature 1, as the sampler reports them. No gradient."""
-    entropy_T: Tensor | None
+    statistic_T: Tensor | None
 
 
 class TokenScorer:
-    def __init__(self, model: AdaptedModel, vocab_size: int, temperature: float) -> None:
+    def __init__(self, model: LanguageModel, vocab_size: int, temperature: float) -> None:
         self._model, self._vocab_size, self._temperature = model, vocab_size, temperature
         self._head = model.module.get_output_embeddings()
         config = model.module.config.get_text_config()
@@ -35,11 +39,13 @@ class TokenScorer:
         self._scale /= getattr(config, "logits_scaling", None) or 1.0
         self._head_is_checked = False
 
-    def score(self, batch: MicroBatch, with_entropy: bool = False) -> TokenScores:
+    def score(self, batch: MicroBatch, statistic: Statistic | None = None) -> TokenScores:
         hidden_TH = self.hidden_states(batch)[batch.sources_T]
         size = max(1, LOGITS_PER_CHUNK // self._head.weight.shape[0])
-        pieces = zip(hidden_TH.split(size), batch.targets_T.split(size), strict=True)
-        chunks = [self._score_chunk(*piece, with_entropy) for piece in pieces]
+        chunks = [
+            self._score_chunk(piece_TH, batch, slice(index * size, (index + 1) * size), statistic)
+            for index, piece_TH in enumerate(hidden_TH.split(size))
+        ]
         columns = ([getattr(chunk, f.name) for chunk in chunks] for f in fields(TokenScores))
         joined: list[Any] = [None if c[0] is None else torch.cat(c) for c in columns]
         return TokenScores(*joined)
@@ -68,22 +74,25 @@ class TokenScorer:
             logits = logits * self._scale
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
-    def _score_chunk(self, hidden_TH: Tensor, targets_T: Tensor, with_entropy: bool) -> TokenScores:
+    def _score_chunk(
+        self, hidden_TH: Tensor, batch: MicroBatch, tokens: slice, statistic: Statistic | None
+    ) -> TokenScores:
         """The head is frozen, so a token's score depends on its own hidden state alone.
 
         Its slope is therefore taken now, while the logits exist, and they need not be kept.
         """
-        wants_gradient = hidden_TH.requires_grad
-        leaf_TH = hidden_TH.detach().requires_grad_(wants_gradient)
+        leaf_TH = hidden_TH.detach().requires_grad_(hidden_TH.requires_grad)
 
         def attached(values_T: Tensor) -> Tensor:
-            if not wants_gradient:
+            if not values_T.requires_grad:
                 return values_T
-            (slope_TH,) = torch.autograd.grad(values_T.sum(), leaf_TH, retain_graph=with_entropy)
+            (slope_TH,) = torch.autograd.grad(
+                values_T.sum(), leaf_TH, retain_graph=statistic is not None
+            )
             return values_T.detach() + ((hidden_TH - leaf_TH.detach()).float() * slope_TH).sum(-1)
 
         def chosen(values_TV: Tensor) -> Tensor:
-            return values_TV.gather(-1, targets_T[:, None])[:, 0]
+            return values_TV.gather(-1, batch.targets_T[tokens, None])[:, 0]
 
         logits_TV = self._logits(leaf_TH)
         # Through .data, to spare autograd a copy: these ids have no probability, so no slope.
@@ -94,8 +103,8 @@ class TokenScorer:
         raw_T = logprobs_T.detach()
         if self._temperature != 1:
             raw_T = chosen(logits_TV.detach().log_softmax(-1, dtype=torch.float32))
-        entropy_T = attached(-(logprobs_TV.exp() * logprobs_TV).sum(-1)) if with_entropy else None
-        return TokenScores(logprobs_T, raw_T, entropy_T)
+        statistic_T = attached(statistic(logprobs_TV, tokens)) if statistic else None
+        return TokenScores(logprobs_T, raw_T, statistic_T)
 
     @torch.no_grad()
     def _check_head(self, captured: list[Tensor], logits: Tensor) -> None:

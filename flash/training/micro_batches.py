@@ -1,5 +1,6 @@
 """Splits a batch into passes that fit memory, and lays each out as tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 
@@ -7,12 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flash.teachers.translation import Signal
 from flash.training.backend import TrainSequence
+
+
+@dataclass(frozen=True)
+class TeacherTargets:
+    """A span is the tokens that cover one stretch of text for student and teacher alike."""
+
+    spans_T: Tensor
+    """Each token's span. Span 0 collects the tokens that the teacher did not score."""
+    logprobs_P: Tensor
+    top_tokens_TK: Tensor | None
+    top_logprobs_TK: Tensor | None
 
 
 @dataclass
 class MicroBatch:
-    """Names end in their shape: R rows of width W, S sequences, T trained tokens."""
+    """Names end in their shape: R rows of width W, S sequences, T trained tokens,
+    P spans and K likeliest tokens."""
 
     tokens_RW: Tensor
     positions_RW: Tensor
@@ -24,8 +38,9 @@ class MicroBatch:
     owners_T: Tensor
     weights_T: Tensor
     advantages_T: Tensor
-    sampler_logprobs_T: Tensor
     lengths_S: Tensor
+    sampler_logprobs_T: Tensor | None
+    teacher: TeacherTargets | None
     old_logprobs_T: Tensor | None = None
     reference_logprobs_T: Tensor | None = None
 
@@ -78,6 +93,8 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
     owners = np.arange(len(sequences)).repeat(lengths)
     trained = np.concatenate([sequence.trained for sequence in sequences]) + boundaries[owners]
     rows = 1 if packing else len(sequences)
+    sampled = [s.sampler_logprobs for s in sequences if s.sampler_logprobs is not None]
+    signals = [s.teacher for s in sequences if s.teacher is not None]
 
     def tensor(values: np.ndarray) -> Tensor:
         dtype = torch.float32 if values.dtype.kind == "f" else torch.int64
@@ -92,6 +109,35 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
         owners_T=tensor(owners),
         weights_T=tensor(np.array([s.weight for s in sequences], float)[owners]),
         advantages_T=tensor(np.array([s.advantage for s in sequences], float)[owners]),
-        sampler_logprobs_T=tensor(np.concatenate([s.sampler_logprobs for s in sequences])),
         lengths_S=tensor(lengths),
+        sampler_logprobs_T=tensor(np.concatenate(sampled)) if sampled else None,
+        teacher=_teacher_targets(signals, tensor) if signals else None,
+    )
+
+
+def _teacher_targets(
+    signals: list[Signal], tensor: Callable[[np.ndarray], Tensor]
+) -> TeacherTargets:
+    firsts = 1 + np.cumsum([0, *(len(signal.span_logprobs) for signal in signals)])
+    spans = np.concatenate(
+        [
+            np.where(s.spans < 0, 0, s.spans + first)
+            for s, first in zip(signals, firsts, strict=False)
+        ]
+    )
+    logprobs = np.concatenate([[0.0], *(signal.span_logprobs for signal in signals)])
+
+    def per_token(tops: list[np.ndarray | None], nothing: float) -> Tensor | None:
+        rows = [top for top in tops if top is not None]
+        if not rows:
+            return None
+        filled = np.full((len(spans), rows[0].shape[1]), nothing, rows[0].dtype)
+        filled[spans > 0] = np.concatenate(rows)
+        return tensor(filled)
+
+    return TeacherTargets(
+        tensor(spans),
+        tensor(logprobs),
+        per_token([signal.top_tokens for signal in signals], 0),
+        per_token([signal.top_logprobs for signal in signals], -np.inf),
     )

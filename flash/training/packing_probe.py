@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from flash.errors import first_line
-from flash.models.adapted import AdaptedModel
+from flash.models.adapted import LanguageModel
 from flash.training import packed_attention
 from flash.training.backend import TrainSequence
 from flash.training.logprobs import TokenScorer
@@ -16,12 +16,12 @@ ROUNDING = 0.1
 
 
 @torch.no_grad()
-def enable_packing(model: AdaptedModel, scorer: TokenScorer, vocab_size: int) -> str | None:
+def enable_packing(model: LanguageModel, scorer: TokenScorer, vocab_size: int) -> str | None:
     """Returns why packing stays off, or None once it is on."""
     first, other, second = np.random.RandomState(0).randint(vocab_size, size=(3, LENGTH))
 
     def states_of_last(rows: list[np.ndarray], packing: bool) -> Tensor:
-        sequences = [TrainSequence(row, np.array([1]), 0.0, 0.0, np.zeros(1)) for row in rows]
+        sequences = [TrainSequence(row, np.array([1]), 0.0) for row in rows]
         return scorer.hidden_states(lay_out(sequences, packing, model.device))[-LENGTH:].float()
 
     def distance(a: Tensor, b: Tensor) -> float:
@@ -42,6 +42,6 @@ def enable_packing(model: AdaptedModel, scorer: TokenScorer, vocab_size: int) ->
     return problem
 
 
-def _leak_allowed(model: AdaptedModel) -> float:
+def _leak_allowed(model: LanguageModel) -> float:
     has_experts = any(name.endswith(".experts") for name, _ in model.module.named_modules())
     return 0.02 if has_experts else 0.0

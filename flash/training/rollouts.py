@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from math import sqrt
 from statistics import fmean, stdev
 
+import numpy as np
+
 from flash.data.chat import Chat
 from flash.data.prompts import message_text
 from flash.data.store import Example
@@ -13,7 +15,8 @@ from flash.environments.pool import RewardPool
 from flash.environments.reward import Score
 from flash.errors import RunError
 from flash.runs.jsonl import Record
-from flash.training.backend import Generated, Sampler, Sampling
+from flash.teachers.translation import Signal
+from flash.training.backend import Generated, Sampler, Sampling, TrainSequence
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class Rollout:
     text: str
     truncated: bool
     score: Score
+
+    def as_sequence(
+        self, weight: float, advantage: float, teacher: Signal | None = None
+    ) -> TrainSequence:
+        prompt = self.example.tokens
+        tokens = np.array(prompt + self.generated.tokens, np.int32)
+        trained = np.arange(len(prompt), len(tokens), dtype=np.int32)
+        logprobs = np.array(self.generated.logprobs, np.float32)
+        return TrainSequence(tokens, trained, weight, advantage, logprobs, teacher)
 
     def as_json(self) -> Record:
         return {
@@ -40,6 +52,7 @@ class Rollout:
 @dataclass(frozen=True)
 class Rollouts:
     groups: list[list[Rollout]]
+    is_scored: bool
     generate_seconds: float
     score_seconds: float
 
@@ -54,6 +67,17 @@ class Rollouts:
 
     def metrics(self) -> Record:
         rollouts = self.flat
+        return (self._reward_metrics() if self.is_scored else {}) | {
+            "completions": len(rollouts),
+            "tokens": sum(len(rollout.generated.tokens) for rollout in rollouts),
+            "completion_tokens": fmean(len(rollout.generated.tokens) for rollout in rollouts),
+            "truncated": fmean(rollout.truncated for rollout in rollouts),
+            "generate_seconds": self.generate_seconds,
+            "score_seconds": self.score_seconds,
+        }
+
+    def _reward_metrics(self) -> Record:
+        rollouts = self.flat
         scores = [rollout.score for rollout in rollouts]
         rewards = [score.value for score in scores if score.value is not None]
         parts = defaultdict(list)
@@ -67,13 +91,8 @@ class Rollouts:
             **{name: fmean(values) for name, values in parts.items()},
             "reward_std": spread,
             "reward_stderr": None if spread is None else spread / sqrt(len(rewards)),
-            "completions": len(rollouts),
             "unscored": len(scores) - len(rewards) - errors,
             "reward_errors": errors,
-            "completion_tokens": fmean(len(rollout.generated.tokens) for rollout in rollouts),
-            "truncated": fmean(rollout.truncated for rollout in rollouts),
-            "generate_seconds": self.generate_seconds,
-            "score_seconds": self.score_seconds,
         }
 
 
@@ -81,7 +100,7 @@ class Rollouts:
 class Roller:
     sampler: Sampler
     chat: Chat
-    rewards: RewardPool
+    rewards: RewardPool | None
 
     def roll(self, examples: list[Example], group_size: int, sampling: Sampling) -> Rollouts:
         repeated = [example for example in examples for _ in range(group_size)]
@@ -92,13 +111,15 @@ class Roller:
         if arrived != len(repeated):
             raise RunError(f"The engine gave {arrived} completions for {len(repeated)} requests.")
         read = [self._read(output, sampling) for output in outputs]
-        scores = self.rewards.score(list(zip(repeated, [text for _, text, _ in read], strict=True)))
+        items = list(zip(repeated, [text for _, text, _ in read], strict=True))
+        scores = self.rewards.score(items) if self.rewards else [Score()] * len(items)
         flat = [
             Rollout(example, *completion, score)
             for example, completion, score in zip(repeated, read, scores, strict=True)
         ]
         groups = [flat[start : start + group_size] for start in range(0, len(flat), group_size)]
-        return Rollouts(groups, generated_at - started, time.perf_counter() - generated_at)
+        seconds = (generated_at - started, time.perf_counter() - generated_at)
+        return Rollouts(groups, self.rewards is not None, *seconds)
 
     def _read(self, output: Generated, sampling: Sampling) -> tuple[Generated, str, bool]:
         """The completion up to its end, its text, and whether the token limit cut it off."""

@@ -4,18 +4,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import ceil, floor
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
 from flash.config.rules import idle_keys
-from flash.config.schema import RunConfig
+from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.prepare import PreparedData, prepare_data
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
-from flash.models.files import has_tokenizer, load_tokenizer, locate_model
+from flash.models.files import end_tokens, has_tokenizer, load_tokenizer, locate_model
 from flash.plan.facts import ModelShape, Workload
 from flash.plan.refusals import KeyRefused, check_workload
+from flash.plan.settings import relevant_pins
+from flash.training.job import TeacherSpec
+from flash.workers.teacher import check_pairing, read_teacher
 
 # Ray's sockets live in the scratch folder, and a socket's path holds about 100 bytes.
 LONGEST_TEMP_FOLDER = 16
@@ -26,6 +30,7 @@ class Inputs:
     model_folder: Path
     shape: ModelShape
     adapter: AdapterSpec
+    teacher: TeacherSpec | None
     workload: Workload
     steps: int
     chat: Chat | None
@@ -50,37 +55,50 @@ def placed_refusals(loaded: LoadedConfig) -> Iterator[None]:
         raise loaded.origins.refuse(refusal.key, str(refusal)) from None
 
 
-def read_inputs(loaded: LoadedConfig, scratch: Path, needs_tokenizer: bool = True) -> Inputs:
-    config, rollout = loaded.config, loaded.config.rollout
-    folder = locate_model(config.model)
+def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> Inputs:
+    with placed_refusals(loaded):
+        return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run)
+
+
+def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
+    folder, warnings = locate_model(config.model), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import resolve_adapter
     from flash.models.shape import build_skeleton, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
-    with placed_refusals(loaded):
-        adapter = resolve_adapter(skeleton, config.lora)
-    if needs_tokenizer or has_tokenizer(folder):
+    adapter = resolve_adapter(skeleton, config.lora)
+    teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
+    chat, data, rollout = None, None, config.rollout
+    longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
+    if will_run or has_tokenizer(folder):
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
         chat = Chat(tokenizer, config.data.chat_template_kwargs)
-        data = prepare_data(config, chat, scratch)
-        longest, warnings = max(split.measures.longest for split in data.splits), data.warnings
+        data = prepare_data(config, chat, scratch, algorithm)
+        longest = max(split.measures.longest for split in data.splits)
+        warnings += data.warnings
     else:
-        chat, data, longest = None, None, rollout.max_prompt_tokens
-        warnings = [f"{folder} has no tokenizer, so this assumes prompts of {longest:,} tokens."]
+        warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
+    if algorithm == "sft":
+        sizes = (config.train.batch_size, 1, longest, 0)
+    else:
+        sizes = (
+            rollout.prompts_per_step,
+            rollout.group_size,
+            longest,
+            rollout.max_completion_tokens,
+        )
     workload = Workload(
-        rollout.prompts_per_step,
-        rollout.group_size,
-        longest,
-        rollout.max_completion_tokens,
-        adapter.rank,
-        adapter.parameters,
+        *sizes, adapter.rank, adapter.parameters, teacher=teacher.shape if teacher else None
     )
-    with placed_refusals(loaded):
-        check_workload(shape, workload, config.engine)
-        steps = _steps(config, data)
-    return Inputs(folder, shape, adapter, workload, steps, chat, data, idle_keys(config) + warnings)
+    check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
+    if teacher and their_chat and chat and data:
+        translator = teacher.translator(chat, end_tokens(folder, chat.tokenizer), their_chat)
+        (example,) = data.train.examples.take([0])
+        warnings += check_pairing(config, translator, teacher, example, workload.sequence_tokens)
+    steps = _steps(config, workload, data)
+    return Inputs(folder, shape, adapter, teacher, workload, steps, chat, data, warnings)
 
 
 def reward_pool(config: RunConfig) -> RewardPool:
@@ -94,9 +112,10 @@ def check_reward(rewards: RewardPool, data: PreparedData) -> None:
         rewards.check_columns(split.measures.columns)
 
 
-def _steps(config: RunConfig, data: PreparedData | None) -> int:
-    train = config.train
-    per_epoch = data.train.measures.rows // config.rollout.prompts_per_step if data else 1
+def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> int:
+    train, rows = config.train, data.train.measures.rows if data else workload.prompts_per_step
+    # SFT trains on every row, so its last step of an epoch may be short.
+    per_epoch = (floor if workload.generates else ceil)(rows / workload.prompts_per_step)
     steps = train.steps or train.epochs * per_epoch
     if data and train.warmup_steps > steps:
         raise KeyRefused(

@@ -27,6 +27,8 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
     config, inputs = planned.loaded.config, planned.inputs
     assert inputs.chat and inputs.data
     folder, tokenizer = fetch_weights(config.model), inputs.chat.tokenizer
+    if inputs.workload.teacher and config.teacher.model:
+        fetch_weights(config.teacher.model)
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
     return Job(
         algorithm=planned.loaded.algorithm,
@@ -39,6 +41,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         adapter=inputs.adapter,
         vocab_size=min(len(tokenizer), inputs.shape.vocab_size),
         end_tokens=end_tokens(folder, tokenizer),
+        teacher=inputs.teacher,
         data=inputs.data,
         scratch=scratch,
         run=run,

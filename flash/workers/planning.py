@@ -36,6 +36,7 @@ class PlannedRun:
             "overrides": self.overrides,
             "data": inputs.data.as_json() if inputs.data else None,
             "model": vars(inputs.shape),
+            "teacher": vars(inputs.workload.teacher) if inputs.workload.teacher else None,
             "adapter": vars(inputs.adapter),
             "warnings": self.warnings,
         }
@@ -47,7 +48,7 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
     if uses_verl and loaded.config.verl_overrides:
         loaded = raw.mirrored_config()
         machine, _ = _choose_machine(loaded, will_train)
-    config, inputs = loaded.config, read_inputs(loaded, scratch, needs_tokenizer=will_train)
+    config, inputs = loaded.config, read_inputs(loaded, scratch, will_train)
     with placed_refusals(loaded):
         planner = plan_verl if uses_verl else plan_embedded
         plan = planner(inputs.shape, inputs.workload, machine, config.engine)
@@ -55,7 +56,9 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
     unused = [f"engine.{name}" for name in pinned if name not in plan.settings]
     overrides = []
     if uses_verl:
-        settings = verl_settings(config, plan, inputs.model_folder, inputs.adapter, inputs.steps)
+        settings = verl_settings(
+            loaded.algorithm, config, plan, inputs.model_folder, inputs.adapter, inputs.steps
+        )
         overrides = raw.after(settings)
     elif config.verl_overrides:
         unused.append("verl_overrides")

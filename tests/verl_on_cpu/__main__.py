@@ -6,7 +6,7 @@ import torch
 
 from flash.backends.embedded.generate import TorchSampler
 from flash.backends.verl.child.backend import VerlBackend
-from flash.models.adapted import load_base
+from flash.models.adapted import LanguageModel, load_base
 from flash.runs.child import run_supervised
 from flash.training.job import Job
 from flash.training.loop import train
@@ -35,7 +35,7 @@ class Replica:
         assert self.is_awake
         base = load_base(self.job.model_folder, torch.float32, False)
         peft.PeftModel.from_pretrained(base, folder)
-        model = SimpleNamespace(module=base, device=torch.device("cpu"), autocast=torch.no_grad)
+        model = LanguageModel(base)
         self.sampler, self.version = TorchSampler(model, self.chat, 64, version), version
 
     async def generate_batch(self, prompts, sampling, version):

@@ -1,5 +1,6 @@
 """A CPU platform for verl, which ships none."""
 
+from functools import partial
 from unittest.mock import MagicMock
 
 from verl.plugin.platform.platform_cuda import PlatformCUDA
@@ -19,10 +20,9 @@ def install():
     from verl.utils import distributed
 
     set_platform(Cpu())
-    real = distributed.initialize_global_process_group_ray
-    distributed.initialize_global_process_group_ray = lambda timeout_second=None: real(
-        timeout_second, "gloo"
-    )
+    start = partial(distributed.initialize_global_process_group_ray, backend="gloo")
+    distributed.initialize_global_process_group_ray = start
+    distributed.initialize_global_process_group = start
     distributed.set_numa_affinity = lambda: None
 
 

@@ -6,10 +6,12 @@ import torch
 
 from flash.backends.embedded.generate import TorchSampler
 from flash.data.chat import Chat
-from flash.models.adapted import AdaptedModel, load_base
+from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Generated, Sampling, TrainSequence
 from flash.training.job import Job
 from flash.training.learner import Learner
+from flash.training.local_teacher import LocalTeacher
 from flash.training.ranks import Ranks
 
 
@@ -22,14 +24,24 @@ class EmbeddedBackend:
         optimizer = torch.optim.AdamW(
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
         )
-        self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"], config.train.seed)
+        if job.algorithm != "sft":
+            self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"], config.train.seed)
         self._learner = Learner(job, self.model, optimizer, Ranks())
+        if job.teacher and job.teacher.shape:
+            teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)
+            self._teacher = LocalTeacher(job, LanguageModel(teacher), Ranks())
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         return self._sampler.generate(prompts, sampling)
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         return self._learner.update(batches, learning_rate)
+
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        return self._learner.measure(batch)
+
+    def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
+        return self._teacher.score(requests, top_k)
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flash.data.chat import Chat
-from flash.models.adapted import AdaptedModel
+from flash.models.adapted import LanguageModel
 from flash.training.backend import Generated, Sampling
 
 
@@ -14,14 +14,14 @@ class TorchSampler:
     """Not transformers' generate(), which mixes in the model's own sampling defaults, reads each
     prompt once per completion, and keeps computing rows that have ended."""
 
-    def __init__(self, model: AdaptedModel, chat: Chat, slots: int, seed: int) -> None:
+    def __init__(self, model: LanguageModel, chat: Chat, slots: int, seed: int) -> None:
         self._model, self._chat, self._slots = model, chat, slots
         self._vocab_size = len(chat.tokenizer)
         self._random = torch.Generator(model.device).manual_seed(seed)
 
     @torch.no_grad()
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
-        self._model.module.eval()
+        self._model.set_training(False)
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         outputs = [Generated([], []) for _ in prompts]
         with self._model.autocast():

@@ -7,12 +7,18 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig
 
+from flash.config.schema import Algorithm
+
 
 def verl_config_folder() -> Path | None:
     spec = find_spec("verl")
     return Path(spec.origin).parent / "trainer" / "config" if spec and spec.origin else None
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
+def config_name(algorithm: Algorithm) -> str:
+    return "sft_trainer_engine" if algorithm == "sft" else "ppo_trainer"
+
+
+def compose(algorithm: Algorithm, overrides: Sequence[str]) -> DictConfig:
     with hydra.initialize_config_dir(str(verl_config_folder()), version_base=None):
-        return hydra.compose("ppo_trainer", list(overrides))
+        return hydra.compose(config_name(algorithm), list(overrides))

@@ -24,33 +24,42 @@ class Mirror:
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
+DISTILLATION = "distillation.distillation_loss"
 _AGGREGATIONS = {
     "token": "token-mean",
     "sequence": "seq-mean-token-mean",
     "constant": "seq-mean-token-sum-norm",
 }
-MIRRORS = {
+
+
+def _learner_mirrors(model: str, optim: str) -> dict[str, Mirror]:
+    return {
+        "trainer.total_training_steps": Mirror("train.steps"),
+        "trainer.save_freq": Mirror("train.save_every", {0: -1}),
+        "trainer.test_freq": Mirror("train.eval_every", {0: -1}),
+        "trainer.n_gpus_per_node": Mirror("worker.gpus"),
+        f"{model}.trust_remote_code": Mirror("trust_remote_code"),
+        f"{model}.lora_rank": Mirror("lora.rank"),
+        f"{model}.lora_alpha": Mirror("lora.alpha"),
+        f"{model}.enable_gradient_checkpointing": Mirror("engine.gradient_checkpointing"),
+        f"{model}.use_remove_padding": Mirror("engine.packing"),
+        f"{optim}.lr": Mirror("train.learning_rate"),
+        f"{optim}.lr_warmup_steps": Mirror("train.warmup_steps"),
+        f"{optim}.weight_decay": Mirror("train.weight_decay"),
+        f"{optim}.clip_grad": Mirror("train.max_grad_norm"),
+    }
+
+
+_SFT = _learner_mirrors("model", "optim") | {
+    "data.train_batch_size": Mirror("train.batch_size"),
+    "data.max_length": Mirror("train.max_tokens"),
+    "data.max_token_len_per_gpu": Mirror("engine.micro_batch_tokens"),
+    "trainer.seed": Mirror("train.seed"),
+}
+_ROLLOUTS = _learner_mirrors(MODEL, f"{ACTOR}.optim") | {
     "data.train_batch_size": Mirror("rollout.prompts_per_step"),
     "data.max_prompt_length": Mirror("rollout.max_prompt_tokens"),
     "data.max_response_length": Mirror("rollout.max_completion_tokens"),
-    "trainer.total_training_steps": Mirror("train.steps"),
-    "trainer.save_freq": Mirror("train.save_every", {0: -1}),
-    "trainer.test_freq": Mirror("train.eval_every", {0: -1}),
-    "trainer.n_gpus_per_node": Mirror("worker.gpus"),
-    f"{MODEL}.trust_remote_code": Mirror("trust_remote_code"),
-    f"{MODEL}.lora_rank": Mirror("lora.rank"),
-    f"{MODEL}.lora_alpha": Mirror("lora.alpha"),
-    f"{MODEL}.enable_gradient_checkpointing": Mirror("engine.gradient_checkpointing"),
-    f"{MODEL}.use_remove_padding": Mirror("engine.packing"),
-    f"{ACTOR}.optim.lr": Mirror("train.learning_rate"),
-    f"{ACTOR}.optim.lr_warmup_steps": Mirror("train.warmup_steps"),
-    f"{ACTOR}.optim.weight_decay": Mirror("train.weight_decay"),
-    f"{ACTOR}.optim.clip_grad": Mirror("train.max_grad_norm"),
-    f"{ACTOR}.loss_agg_mode": Mirror("grpo.aggregation", _AGGREGATIONS),
-    f"{ACTOR}.clip_ratio_low": Mirror("grpo.clip_low"),
-    f"{ACTOR}.clip_ratio_high": Mirror("grpo.clip_high"),
-    f"{ACTOR}.kl_loss_coef": Mirror("grpo.kl_coef"),
-    f"{ACTOR}.entropy_coeff": Mirror("grpo.entropy_coef"),
     f"{ACTOR}.ppo_max_token_len_per_gpu": Mirror("engine.micro_batch_tokens"),
     f"{ACTOR}.fsdp_config.param_offload": Mirror("engine.offload_trainer"),
     f"{ROLLOUT}.n": Mirror("rollout.group_size"),
@@ -74,3 +83,17 @@ MIRRORS = {
     f"{VLLM}.attention_backend": Mirror("engine.attention_backend", {"auto": None}, is_new=True),
     "ray_kwargs.ray_init.num_cpus": Mirror("engine.ray_cpus"),
 }
+_GRPO = _ROLLOUTS | {
+    f"{ACTOR}.loss_agg_mode": Mirror("grpo.aggregation", _AGGREGATIONS),
+    f"{ACTOR}.clip_ratio_low": Mirror("grpo.clip_low"),
+    f"{ACTOR}.clip_ratio_high": Mirror("grpo.clip_high"),
+    f"{ACTOR}.kl_loss_coef": Mirror("grpo.kl_coef"),
+    f"{ACTOR}.entropy_coeff": Mirror("grpo.entropy_coef"),
+}
+_OPD = _ROLLOUTS | {
+    f"{DISTILLATION}.loss_mode": Mirror(
+        "opd.loss", {"reverse_kl": "k1", "forward_kl": "forward_kl_topk"}
+    ),
+    f"{DISTILLATION}.topk": Mirror("opd.top_k"),
+}
+MIRRORS = {"sft": _SFT, "grpo": _GRPO, "opd": _OPD}

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from flash.backends.verl.hydra_strings import New
-from flash.backends.verl.mirrors import MIRRORS
-from flash.config.schema import RunConfig
+from flash.backends.verl.mirrors import ACTOR, DISTILLATION, MIRRORS
+from flash.config.schema import Algorithm, RunConfig
 from flash.models.adapter_spec import AdapterSpec
 from flash.plan.memory import PREFILL_TOKENS
 from flash.plan.settings import Plan
@@ -19,58 +19,95 @@ RAY_OBJECT_STORE_BYTES = 1 << 30
 
 
 def verl_settings(
-    config: RunConfig, plan: Plan, model_folder: Path, adapter: AdapterSpec, steps: int
+    algorithm: Algorithm,
+    config: RunConfig,
+    plan: Plan,
+    model_folder: Path,
+    adapter: AdapterSpec,
+    steps: int,
 ) -> dict[str, Any]:
-    grpo, rollout = config.grpo, config.rollout
-    slots, context = plan["max_num_seqs"], plan["max_model_len"]
-    derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()} | {
-        "train.steps": steps,
-        "lora.rank": adapter.rank,
-        "lora.alpha": adapter.alpha,
-        "rollout.max_prompt_tokens": min(
-            rollout.max_prompt_tokens, context - rollout.max_completion_tokens
-        ),
+    derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()}
+    derived |= {"train.steps": steps, "lora.rank": adapter.rank, "lora.alpha": adapter.alpha}
+    model = {
+        "path": str(model_folder),
+        "target_modules": adapter.targets,
+        "lora_adapter_path": adapter.init_from,
     }
+    optim = {"override_optimizer_config": New({"fused": True})}
+    engine = {"strategy": "fsdp2", "model_dtype": "bf16", "ulysses_sequence_parallel_size": 1}
+    if algorithm == "sft":
+        own = {"model": model, "optim": optim, "engine": engine}
+    else:
+        room = plan["max_model_len"] - config.rollout.max_completion_tokens
+        derived["rollout.max_prompt_tokens"] = min(config.rollout.max_prompt_tokens, room)
+        actor = {
+            "strategy": "fsdp2",
+            "use_dynamic_bsz": True,
+            "fsdp_config": engine,
+            "optim": optim,
+        }
+        own = {
+            "actor_rollout_ref": {
+                "nccl_timeout": NCCL_TIMEOUT_SECONDS,
+                "model": model,
+                "actor": actor,
+                "rollout": _rollout(plan),
+            },
+            "ray_kwargs.ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES}),
+            **(_grpo(config) if algorithm == "grpo" else _opd(config)),
+        }
+    return _mirrored(algorithm, config, derived) | own
+
+
+def _mirrored(algorithm: Algorithm, config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
     mirrored = {}
-    for key, mirror in MIRRORS.items():
+    for key, mirror in MIRRORS[algorithm].items():
         name = mirror.flash_key
         value = mirror.to_verl(derived[name] if name in derived else attrgetter(name)(config))
         if value is not None:
             mirrored[key] = New(value) if mirror.is_new else value
-    return mirrored | {
+    return mirrored
+
+
+def _grpo(config: RunConfig) -> dict[str, Any]:
+    grpo = config.grpo
+    return {
         "algorithm": {
             "adv_estimator": "grpo",
             "norm_adv_by_std_in_grpo": grpo.advantage_scale != "none",
         },
-        "actor_rollout_ref": {
-            "nccl_timeout": NCCL_TIMEOUT_SECONDS,
-            "model": {
-                "path": str(model_folder),
-                "target_modules": adapter.targets,
-                "lora_adapter_path": adapter.init_from,
-            },
-            "actor": {
-                "strategy": "fsdp2",
-                "ppo_mini_batch_size": ceil(rollout.prompts_per_step / grpo.updates_per_step),
-                "use_dynamic_bsz": True,
-                "use_kl_loss": grpo.kl_coef > 0,
-                "policy_loss": {"loss_mode": "gspo" if grpo.variant == "gspo" else "vanilla"},
-                "ulysses_sequence_parallel_size": 1,
-                "fsdp_config": {"model_dtype": "bf16"},
-                "optim": {"override_optimizer_config": New({"fused": True})},
-            },
-            "rollout": {
-                "name": "vllm",
-                # verl's default is random weights, to be overwritten by a full sync.
-                "load_format": "auto",
-                "logprobs_mode": "raw_logprobs",
-                "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
-                "cudagraph_capture_sizes": _graph_sizes(slots),
-                "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
-                "engine_kwargs": {"vllm": New(_vllm_arguments(plan))},
-            },
+        ACTOR: {
+            "ppo_mini_batch_size": ceil(config.rollout.prompts_per_step / grpo.updates_per_step),
+            "use_kl_loss": grpo.kl_coef > 0,
+            "policy_loss.loss_mode": "gspo" if grpo.variant == "gspo" else "vanilla",
         },
-        "ray_kwargs": {"ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES})},
+    }
+
+
+def _opd(config: RunConfig) -> dict[str, Any]:
+    return {
+        "algorithm.adv_estimator": "grpo",
+        f"{ACTOR}.ppo_mini_batch_size": config.rollout.prompts_per_step,
+        "distillation.enabled": True,
+        "distillation.teacher_models.teacher_model.model_path": config.teacher.model,
+        DISTILLATION: {
+            "use_policy_gradient": config.opd.loss == "reverse_kl",
+            "use_task_rewards": bool(config.environment and config.opd.reward_weight),
+        },
+    }
+
+
+def _rollout(plan: Plan) -> dict[str, Any]:
+    slots, context = plan["max_num_seqs"], plan["max_model_len"]
+    return {
+        "name": "vllm",
+        # verl's default is random weights, to be overwritten by a full sync.
+        "load_format": "auto",
+        "logprobs_mode": "raw_logprobs",
+        "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
+        "cudagraph_capture_sizes": _graph_sizes(slots),
+        "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
+        "engine_kwargs.vllm": New(_vllm_arguments(plan)),
     }
 
 

@@ -8,17 +8,22 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flash.backends.verl.compose import compose, verl_config_folder
+from flash.backends.verl.compose import compose, config_name, verl_config_folder
 from flash.backends.verl.hydra_strings import build_overrides, leaves
 from flash.backends.verl.mirrors import ACTOR, MIRRORS, ROLLOUT, VLLM
 from flash.config.load import LoadedConfig
 from flash.errors import first_line, suggest
 
+_OPTIMIZERS = ("optim", f"{ACTOR}.optim")
 # These take keys of any name, which the library they go to checks.
-_OPEN_SECTIONS = (f"{VLLM}.", f"{ACTOR}.optim.override_optimizer_config.", "ray_kwargs.ray_init.")
+_OPEN_SECTIONS = (
+    f"{VLLM}.",
+    "ray_kwargs.ray_init.",
+    *(f"{optim}.override_optimizer_config." for optim in _OPTIMIZERS),
+)
 _PASSED_ON = {
     "actor_rollout_ref.nccl_timeout",
-    *(f"{ACTOR}.optim.{name}" for name in ("betas", "optimizer", "optimizer_impl")),
+    *(f"{o}.{name}" for o in _OPTIMIZERS for name in ("betas", "optimizer", "optimizer_impl")),
     *(
         f"{ROLLOUT}.{name}"
         for name in (
@@ -42,15 +47,15 @@ class _Raw:
 
 class RawOverrides:
     def __init__(self, loaded: LoadedConfig) -> None:
-        self._loaded = loaded
+        self._loaded, self._mirrors = loaded, MIRRORS[loaded.algorithm]
         self._raws = [self._parse(text) for text in loaded.config.verl_overrides]
         self.warnings: list[str] = []
 
     def mirrored_config(self) -> LoadedConfig:
         values = {
-            MIRRORS[raw.key].flash_key: MIRRORS[raw.key].to_flash(raw.value)
+            self._mirrors[raw.key].flash_key: self._mirrors[raw.key].to_flash(raw.value)
             for raw in self._raws
-            if raw.key in MIRRORS
+            if raw.key in self._mirrors
         }
         return self._loaded.with_values(values, "verl_overrides") if values else self._loaded
 
@@ -81,17 +86,19 @@ class RawOverrides:
         return _Raw(text, parsed.key_or_group, parsed.value())
 
     def _check_against_verl(self, first: list[str], ours: dict[str, Any]) -> None:
-        tree = compose(first)
+        algorithm = self._loaded.algorithm
+        tree = compose(algorithm, first)
         known = ours | {key: value for key, value, _ in leaves(OmegaConf.to_container(tree))}
         for raw in self._raws:
             present = known.get(raw.key, _ABSENT)
-            if present is _ABSENT and not raw.key.startswith(_OPEN_SECTIONS):
-                advice = suggest(raw.key, known, "Check it against verl's ppo_trainer config.")
+            is_open = raw.key.startswith(_OPEN_SECTIONS) and raw.key.split(".")[0] in tree
+            if present is _ABSENT and not is_open:
+                advice = suggest(raw.key, known, f"See verl's {config_name(algorithm)}.yaml.")
                 raise self._refuse(raw.text, f"sets a key that verl does not have. {advice}")
-            if raw.key not in MIRRORS and not _is_same_kind(present, raw.value):
+            if raw.key not in self._mirrors and not _is_same_kind(present, raw.value):
                 raise self._refuse(raw.text, f"has the wrong type; verl's value is {present!r}.")
         try:
-            composed: DictConfig = compose(first + [raw.text for raw in self._raws])
+            composed: DictConfig = compose(algorithm, first + [raw.text for raw in self._raws])
             for raw in self._raws:
                 OmegaConf.select(composed, raw.key)
         except (HydraException, OmegaConfBaseException) as error:
@@ -99,7 +106,7 @@ class RawOverrides:
             raise self._loaded.origins.refuse("verl_overrides", problem) from None
 
     def _check_effect(self, raw: _Raw, ours: dict[str, Any]) -> None:
-        if raw.key in MIRRORS or raw.key in _PASSED_ON or raw.key.startswith(_OPEN_SECTIONS):
+        if raw.key in self._mirrors or raw.key in _PASSED_ON or raw.key.startswith(_OPEN_SECTIONS):
             return
         if raw.key not in ours:
             self.warnings.append(

@@ -1,4 +1,4 @@
-"""The verl child's first process, which is also Ray's driver."""
+"""The verl child's first process: Ray's driver, or in SFT one rank."""
 
 import sys
 
@@ -9,6 +9,12 @@ from flash.training.loop import train
 
 
 def work(job: Job, events: Events) -> None:
+    if job.algorithm == "sft":
+        events.phase("loading the trainer")
+        from flash.backends.verl.child.sft import LoraSftTrainer
+
+        LoraSftTrainer(job).fit()
+        return
     events.phase("starting Ray and verl")
     from flash.backends.verl.child.backend import VerlBackend
 

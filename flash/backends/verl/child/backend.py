@@ -10,20 +10,22 @@ from typing import Any
 from omegaconf import DictConfig
 
 from flash.backends.verl.child import cluster
+from flash.backends.verl.child.config import load_config
 from flash.backends.verl.child.worker import LoraWorker
 from flash.runs.events import Events
+from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Generated, Sampling, TrainSequence
 from flash.training.job import Job
 
 
 class VerlBackend:
     def __init__(self, job: Job, events: Events) -> None:
-        config = cluster.load_config(job)
+        config = load_config(job)
         cluster.start_ray(job, config)
         self._loop = asyncio.new_event_loop()
         self._sleeps = job.plan["engine_mode"] == "sleep"
         self._exchange = job.scratch / "adapter"
-        self._version = 0
+        self._version, self._engines_are_awake = 0, True
         rollout = job.config.rollout
         self._wave = max(rollout.prompts_per_step * rollout.group_size, job.plan["max_num_seqs"])
         self._workers = cluster.start_workers(job, config, LoraWorker)
@@ -40,6 +42,7 @@ class VerlBackend:
         self._sync()
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+        self._set_engines_awake(True)
         # An evaluation goes in waves: each prompt admitted mid-way costs a pass with no graph.
         waves = (
             prompts[start : start + self._wave] for start in range(0, len(prompts), self._wave)
@@ -58,15 +61,17 @@ class VerlBackend:
         return [generated for share in shares for generated in share]
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
-        if self._sleeps:
-            self._wait(replica.sleep() for replica in self._replicas)
+        self._set_engines_awake(False)
         metrics: dict[str, float] = self._workers.update(batches, learning_rate)[0]
         started = time.perf_counter()
         self._workers.export_adapter(self._exchange)
-        if self._sleeps:
-            self._wait(replica.wake_up() for replica in self._replicas)
         self._sync()
         return metrics | {"sync_seconds": time.perf_counter() - started}
+
+    def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
+        self._set_engines_awake(False)
+        by_request = zip(*self._workers.score(requests, top_k), strict=True)
+        return [next(filter(None, answers)) for answers in by_request]
 
     def save(self, folder: Path) -> None:
         self._workers.save(folder)
@@ -84,7 +89,16 @@ class VerlBackend:
     async def _load_trainer(self) -> None:
         await asyncio.gather(*self._workers.execute_all_async("init_model"))
 
+    def _set_engines_awake(self, awake: bool) -> None:
+        """In sleep mode, the engines and the trainer's passes take turns with the memory."""
+        if self._sleeps and awake != self._engines_are_awake:
+            self._wait(
+                replica.wake_up() if awake else replica.sleep() for replica in self._replicas
+            )
+            self._engines_are_awake = awake
+
     def _sync(self) -> None:
+        self._set_engines_awake(True)
         self._version += 1
         self._wait(
             replica.server_handle.load_adapter.remote(str(self._exchange), self._version)

@@ -1,4 +1,4 @@
-"""verl's config, and the private Ray instance that this run lives in."""
+"""The private Ray instance that this run lives in."""
 
 import socket
 from typing import Any
@@ -9,21 +9,8 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup, Res
 from verl.utils.device import get_device_name
 
 from flash.backends.verl.child.patches import skip_ray_dashboard
-from flash.backends.verl.compose import compose
 from flash.plan.rules import RAY_CPUS_PER_GPU
 from flash.training.job import Job
-
-
-def load_config(job: Job) -> DictConfig:
-    config = compose(job.overrides)
-    model = config.actor_rollout_ref.model
-    # verl resolves its config more than once, and the second time takes a literal ${ for a
-    # reference. Such a path reaches it through a link.
-    for key in ("path", "lora_adapter_path"):
-        if "${" in (model[key] or ""):
-            (job.scratch / key).symlink_to(model[key])
-            model[key] = str(job.scratch / key)
-    return config
 
 
 def start_ray(job: Job, config: DictConfig) -> None:

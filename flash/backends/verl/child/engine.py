@@ -12,15 +12,19 @@ from verl.workers.config.optimizer import build_optimizer
 from verl.workers.engine import EngineRegistry, FSDPEngine
 
 from flash.backends.launch import ENGINE_VENDOR
-from flash.models.adapted import AdaptedModel, load_base
+from flash.models.adapted import AdaptedModel, LanguageModel, load_base
 from flash.training.job import Job
 from flash.training.learner import Learner
+from flash.training.local_teacher import LocalTeacher
 from flash.training.ranks import Ranks
 
 
 @EngineRegistry.register("language_model", "fsdp2", get_device_name(), vendor=ENGINE_VENDOR)
 class LoraEngine(FSDPEngine):
-    """verl's stock engine casts the adapter to the base's dtype, where small updates round away."""
+    """verl's stock engine casts the adapter to the base's dtype, where small updates round away.
+
+    A local teacher lives here too, so it needs no GPU pool of its own.
+    """
 
     job: Job
 
@@ -28,32 +32,36 @@ class LoraEngine(FSDPEngine):
         job, self._device = self.job, torch.device(get_device_name())
         # Passes differ in size, which would otherwise fragment the allocator's cache.
         set_expandable_segments(True)
-        shards = job.plan["shard_trainer"]
-        base = load_base(
-            Path(self.model_config.local_path),
-            torch.bfloat16,
-            self.model_config.trust_remote_code,
-            None if shards else self._device,
-        )
-        self.model = AdaptedModel(base, job.adapter, job.config.train.seed, job.config.model)
-        self.module = base
-        if shards:
-            self._shard(base)
+        self.module = self._load(Path(self.model_config.local_path))
+        self.model = AdaptedModel(self.module, job.adapter, job.config.train.seed, job.config.model)
+        self._models = [self.module]
+        if job.teacher and job.teacher.shape:
+            self._models.append(self._load(job.teacher.folder).requires_grad_(False))
+        if job.plan["shard_trainer"]:
+            for module in self._models:
+                self._shard(module)
         self.optimizer = build_optimizer(self.model.weights.values(), self.optimizer_config)
         ranks = Ranks(self.get_data_parallel_rank(), self.get_data_parallel_size())
         with self.on_device():
             self.learner = Learner(job, self.model, self.optimizer, ranks)
+            for module in self._models[1:]:
+                self.teacher = LocalTeacher(job, LanguageModel(module), ranks)
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
         """Afterwards, gives back the memory that a sleeping engine will want."""
         if self.is_param_offload_enabled:
-            self._move_base(self._device)
+            self._move_frozen(self._device)
         yield
         if self.is_param_offload_enabled:
-            self._move_base(torch.device("cpu"))
-        if self.job.plan["engine_mode"] == "sleep":
+            self._move_frozen(torch.device("cpu"))
+        if self.job.algorithm != "sft" and self.job.plan["engine_mode"] == "sleep":
             get_torch_device().empty_cache()
+
+    def _load(self, folder: Path) -> Any:
+        # A model that will be sharded may not fit one GPU whole.
+        device = None if self.job.plan["shard_trainer"] else self._device
+        return load_base(folder, torch.bfloat16, self.model_config.trust_remote_code, device)
 
     def _shard(self, base: Any) -> None:
         """Only frozen weights are sharded. Every rank keeps the whole adapter."""
@@ -65,8 +73,8 @@ class LoraEngine(FSDPEngine):
                 )
         base.to(self._device)
 
-    def _move_base(self, device: torch.device) -> None:
-        frozen = [weight for weight in self.module.parameters() if not weight.requires_grad]
+    def _move_frozen(self, device: torch.device) -> None:
+        frozen = [w for module in self._models for w in module.parameters() if not w.requires_grad]
         if not hasattr(self, "_host_copies"):
             # They never change, so one copy serves the whole run and nothing is copied back.
             self._host_copies = [weight.data.cpu() for weight in frozen]

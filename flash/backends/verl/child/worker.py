@@ -10,6 +10,7 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from flash.backends.verl.child.engine import LoraEngine
+from flash.teachers.scoring import Request, Scored
 from flash.training.backend import TrainSequence
 from flash.training.job import Job
 
@@ -33,6 +34,11 @@ class LoraWorker(ActorRolloutRefWorker):
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         with self._engine.on_device():
             return self._engine.learner.update(batches, learning_rate)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
+        with self._engine.on_device():
+            return self._engine.teacher.score(requests, top_k)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def export_adapter(self, folder: Path) -> None:

@@ -1,0 +1,60 @@
+"""verl's SFT trainer, fed with Flash's tokens and masks. One runs on each GPU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from verl.trainer.sft_trainer import SFTTrainer
+from verl.utils.distributed import initialize_global_process_group
+
+from flash.backends.verl.child.config import load_config
+from flash.backends.verl.child.engine import LoraEngine
+from flash.backends.verl.overrides import NCCL_TIMEOUT_SECONDS
+from flash.runs.events import Events
+from flash.training.backend import TrainSequence
+from flash.training.job import Job
+from flash.training.loop import train
+
+
+class LoraSftTrainer(SFTTrainer):
+    """Rank 0 runs Flash's loop, and the other ranks repeat its calls."""
+
+    engine: LoraEngine
+
+    def __init__(self, job: Job) -> None:
+        # Not verl's constructor, which adds a dataset that templates each turn alone, and
+        # checkpoints that hold no PEFT adapter.
+        initialize_global_process_group(NCCL_TIMEOUT_SECONDS)
+        self._job, self.config, self.rank = job, load_config(job), dist.get_rank()
+        self._build_config()
+        self._build_engine()
+        self.engine.job = job
+        self.training_client.reset()
+
+    def fit(self) -> None:
+        if self.rank == 0:
+            train(self._job, lambda _: self, Events(self._job.run.events_file))
+            self._share(None)
+            return
+        while call := self._share(None):
+            self._call_learner(*call)
+
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        return self._call_learner(*self._share(("update", batches, learning_rate)))
+
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        return self._call_learner(*self._share(("measure", batch)))
+
+    def save(self, folder: Path) -> None:
+        self.engine.learner.save(folder)
+
+    def _call_learner(self, method: str, *arguments: Any) -> dict[str, float]:
+        metrics: dict[str, float] = getattr(self.engine.learner, method)(*arguments)
+        return metrics
+
+    def _share(self, call: tuple[Any, ...] | None) -> Any:
+        """Every rank gets what rank 0 passed."""
+        box = [call]
+        if dist.get_world_size() > 1:
+            dist.broadcast_object_list(box)
+        return box[0]

@@ -1,0 +1,67 @@
+"""Puts an algorithm together from a job and a backend."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from flash.config.schema import TeacherConfig
+from flash.data.chat import Chat
+from flash.environments.pool import RewardPool
+from flash.models.files import load_tokenizer
+from flash.runs.guards import Guards
+from flash.runs.jsonl import Record
+from flash.teachers.endpoint import EndpointTeacher
+from flash.training.backend import RolloutBackend, Trainer
+from flash.training.feed import RolloutFeed
+from flash.training.grpo import Grpo
+from flash.training.job import Job
+from flash.training.opd import Opd
+from flash.training.rollouts import Roller
+from flash.training.sft import Sft
+
+StartBackend = Callable[[Chat], Any]
+"""Gives an SftBackend for SFT, and otherwise a RolloutBackend."""
+
+
+class Steps(Protocol):
+    def step(self, step: int, learning_rate: float) -> Record: ...
+
+    def evaluate(self, step: int) -> Record: ...
+
+
+@contextmanager
+def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[Steps, Trainer]]:
+    config = job.config
+    with ExitStack() as stack:
+        rewards = None
+        if config.environment and job.algorithm != "sft":
+            # First, so that the reward loads while the backend starts.
+            workers, timeout = job.plan["agent_loop_workers"], config.reward.timeout_seconds
+            rewards = stack.enter_context(RewardPool(config.environment, workers, timeout))
+        tokenizer = load_tokenizer(job.model_folder, config.trust_remote_code)
+        chat = Chat(tokenizer, config.data.chat_template_kwargs)
+        backend = start(chat)
+        if job.algorithm == "sft":
+            yield Sft(job, backend), backend
+            return
+        feed = RolloutFeed(job, Roller(backend, chat, rewards), guards)
+        if job.algorithm == "grpo":
+            yield Grpo(job, backend, feed), backend
+        else:
+            yield _opd(job, backend, feed, chat, stack), backend
+
+
+def connect_teacher(config: TeacherConfig) -> EndpointTeacher:
+    assert config.url and config.model
+    limits = (config.max_concurrency, config.timeout_seconds, config.max_retries)
+    return EndpointTeacher(config.url, config.model, config.api_key_env, *limits)
+
+
+def _opd(job: Job, backend: RolloutBackend, feed: RolloutFeed, chat: Chat, stack: ExitStack) -> Opd:
+    config, spec = job.config, job.teacher
+    assert spec
+    tokenizer = load_tokenizer(spec.folder, config.trust_remote_code)
+    their_chat = Chat(tokenizer, config.data.chat_template_kwargs)
+    translator = spec.translator(chat, job.end_tokens, their_chat)
+    teacher = backend if spec.shape else stack.enter_context(connect_teacher(config.teacher))
+    return Opd(job, backend, feed, teacher, translator)

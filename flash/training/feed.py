@@ -1,0 +1,46 @@
+"""The rollouts that a step or an evaluation works on, recorded and checked."""
+
+from dataclasses import replace
+
+from flash.data.order import rows_for_step
+from flash.data.store import Example
+from flash.runs import jsonl
+from flash.runs.guards import Guards
+from flash.training.backend import Sampling
+from flash.training.job import Job
+from flash.training.rollouts import Roller, Rollouts
+
+
+class RolloutFeed:
+    def __init__(self, job: Job, roller: Roller, guards: Guards) -> None:
+        self._job, self._roller, self._guards = job, roller, guards
+        self._sampling = Sampling.of(job.config.rollout, job.end_tokens)
+
+    def for_step(self, step: int) -> Rollouts:
+        rollout, store = self._job.config.rollout, self._job.data.train.examples
+        rows = rows_for_step(
+            step, len(store), rollout.prompts_per_step, self._job.config.train.seed
+        )
+        return self._roll(store.take(rows), rollout.group_size, self._sampling, step, "train")
+
+    def held_out(self, step: int) -> Rollouts:
+        assert self._job.data.eval
+        store = self._job.data.eval.examples
+        sampling = replace(self._sampling, temperature=self._job.config.eval.temperature)
+        return self._roll(store.take(range(len(store))), 1, sampling, step, "eval")
+
+    def _roll(
+        self, examples: list[Example], group_size: int, sampling: Sampling, step: int, split: str
+    ) -> Rollouts:
+        rollouts = self._roller.roll(examples, group_size, sampling)
+        jsonl.append(
+            self._job.run.samples_file,
+            (
+                {"step": step, "split": split, "group": index, **rollout.as_json()}
+                for index, group in enumerate(rollouts.groups)
+                for rollout in group
+            ),
+        )
+        flat = rollouts.flat
+        self._guards.check_scores([r.score for r in flat], [r.example.place for r in flat])
+        return rollouts

@@ -1,0 +1,101 @@
+"""An on-policy distillation step: the student samples, the teacher scores, the student follows."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from flash.errors import RunError, count
+from flash.runs.jsonl import Record
+from flash.teachers.scoring import Teacher
+from flash.teachers.translation import Signal, Translator
+from flash.training.advantages import group_advantages
+from flash.training.backend import Trainer
+from flash.training.feed import RolloutFeed
+from flash.training.job import Job
+from flash.training.rollouts import Rollout, Rollouts
+
+
+class Opd:
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer,
+        feed: RolloutFeed,
+        teacher: Teacher,
+        translator: Translator,
+    ) -> None:
+        self._config = job.config.opd
+        self._trainer, self._feed = trainer, feed
+        self._teacher, self._translator = teacher, translator
+
+    def step(self, step: int, learning_rate: float) -> Record:
+        top_k = self._config.teacher_top_k
+        rollouts, signals, metrics = self._taught(lambda: self._feed.for_step(step), top_k)
+        started, weight = time.perf_counter(), 1 / metrics["tokens"]
+        rewards = [[rollout.score.value for rollout in group] for group in rollouts.groups]
+        advantages = [value for group in group_advantages(rewards, "group") for value in group]
+        batch = [
+            rollout.as_sequence(weight, self._config.reward_weight * advantage, signal)
+            for rollout, advantage, signal in zip(rollouts.flat, advantages, signals, strict=True)
+        ]
+        learnt = self._trainer.update([batch], learning_rate)
+        learnt["teacher_kl"] /= learnt["teacher_coverage"]
+        return learnt | metrics | {"update_seconds": time.perf_counter() - started}
+
+    def evaluate(self, step: int) -> Record:
+        rollouts, signals, metrics = self._taught(lambda: self._feed.held_out(step), 0)
+        total, scored = 0.0, 0
+        for rollout, signal in zip(rollouts.flat, signals, strict=True):
+            own = np.array(rollout.generated.logprobs)[signal.spans >= 0]
+            total += float(own.sum() - signal.span_logprobs.sum(dtype=float))
+            scored += len(own)
+        return {
+            "teacher_kl": total / scored,
+            "teacher_coverage": scored / metrics["tokens"],
+        } | metrics
+
+    def _taught(
+        self, roll: Callable[[], Rollouts], top_k: int
+    ) -> tuple[Rollouts, list[Signal], Record]:
+        for attempt in range(1, self._config.max_attempts + 1):
+            rollouts, started = roll(), time.perf_counter()
+            signals, asked = self._ask(rollouts.flat, top_k)
+            missed = sum(not len(signal.span_logprobs) for signal in signals)
+            if missed < len(signals):
+                measured = {
+                    "teacher_missed": missed,
+                    "teacher_attempts": attempt,
+                    "teacher_seconds": time.perf_counter() - started,
+                }
+                return rollouts, signals, rollouts.metrics() | measured
+        reason = getattr(self._teacher, "last_failure", None) if asked else None
+        raise RunError(
+            f"The teacher gave no signal in {count(self._config.max_attempts, 'attempt')}: "
+            + (
+                reason
+                or "no completion could be put to it. They may be too long for its context, or "
+                "hold no text that its tokenizer keeps."
+            )
+        )
+
+    def _ask(self, rollouts: list[Rollout], top_k: int) -> tuple[list[Signal], int]:
+        """A signal for each rollout, and how many could be put to the teacher."""
+        translations = {}
+        for index, rollout in enumerate(rollouts):
+            example, completion = rollout.example, rollout.generated.tokens
+            if translation := self._translator.translate(
+                example.tokens, example.messages, example.tools, completion
+            ):
+                translations[index] = translation
+        requests = [translation.request for translation in translations.values()]
+        answers = self._teacher.score(requests, top_k) if requests else []
+        signals = [_no_signal(rollout) for rollout in rollouts]
+        for (index, translation), scored in zip(translations.items(), answers, strict=True):
+            if scored is not None:
+                signals[index] = translation.signal(scored)
+        return signals, len(requests)
+
+
+def _no_signal(rollout: Rollout) -> Signal:
+    return Signal(np.full(len(rollout.generated.tokens), -1, np.int32), np.zeros(0, np.float32))

@@ -1,0 +1,68 @@
+"""Checks OPD's teacher before any weights load."""
+
+from pathlib import Path
+
+from flash.config.schema import RunConfig
+from flash.data.chat import Chat
+from flash.data.store import Example
+from flash.errors import FlashError
+from flash.models.files import end_tokens, has_tokenizer, load_tokenizer, locate_model
+from flash.plan.refusals import KeyRefused
+from flash.teachers.translation import Translator
+from flash.training.algorithms import connect_teacher
+from flash.training.job import TeacherSpec
+
+
+def read_teacher(config: RunConfig, will_run: bool) -> tuple[TeacherSpec, Chat | None]:
+    """An endpoint is asked only for a run, so that a plan can be made anywhere."""
+    from flash.models.shape import build_skeleton, read_shape
+
+    teacher, shape, context = config.teacher, None, None
+    assert teacher.model
+    try:
+        folder = locate_model(teacher.tokenizer or teacher.model, needs_config=not teacher.url)
+    except FlashError as error:
+        advice = "\n  An endpoint's teacher needs its tokenizer: set teacher.tokenizer."
+        raise KeyRefused("teacher.model", f"{error}{advice if teacher.url else ''}") from None
+    if not teacher.url:
+        shape = read_shape(
+            build_skeleton(folder, config.trust_remote_code), Path(teacher.model).name
+        )
+        context = shape.context_length
+    if not will_run and not has_tokenizer(folder):
+        return TeacherSpec(folder, shape, 0, [], context), None
+    tokenizer = load_tokenizer(folder, config.trust_remote_code)
+    if teacher.url and will_run:
+        with connect_teacher(teacher) as endpoint:
+            context = endpoint.probe(tokenizer, config.opd.teacher_top_k)
+    vocab_size = min(len(tokenizer), shape.vocab_size) if shape else len(tokenizer)
+    spec = TeacherSpec(folder, shape, vocab_size, end_tokens(folder, tokenizer), context)
+    return spec, Chat(tokenizer, config.data.chat_template_kwargs)
+
+
+def check_pairing(
+    config: RunConfig, translator: Translator, spec: TeacherSpec, example: Example, longest: int
+) -> list[str]:
+    """Refuses a teacher that could not teach this student, and returns warnings."""
+    warnings = []
+    if not translator.is_direct:
+        if config.opd.loss == "forward_kl":
+            raise KeyRefused(
+                "opd.loss",
+                "forward_kl compares tokens one by one, but the teacher's tokenizer is not the "
+                "student's. Set opd.loss=reverse_kl, or use a teacher of the student's family.",
+            )
+        warnings.append(
+            "The teacher's tokenizer is not the student's, so tokens are matched by their bytes. "
+            "The metric teacher_coverage is the share that get a signal."
+        )
+    try:
+        translator.translate(example.tokens, example.messages, example.tools, example.tokens[-1:])
+    except FlashError as error:
+        raise KeyRefused("teacher.model", str(error)) from None
+    if spec.context_length and longest >= spec.context_length:
+        warnings.append(
+            f"A prompt and its completion can take {longest:,} tokens, and the teacher reads "
+            f"{spec.context_length:,}. Longer ones get no signal."
+        )
+    return warnings

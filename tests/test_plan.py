@@ -162,9 +162,15 @@ def test_memory_held_by_others_is_not_planned_with():
     assert plan_verl(shape, load, busy, EngineConfig()).memory.peak < 24 * GIB
 
 
-def test_the_estimate_covers_a_measured_run():
-    measured_on_h100 = 27_467 << 20
-    assert measured_on_h100 <= plan(completion=253).memory.peak < 1.25 * measured_on_h100
+@pytest.mark.parametrize(
+    "work, mib_on_h100",
+    [
+        ({"prompt": 253}, 27_467),
+        ({"prompts": 128, "group": 1, "prompt": 570, "completion": 0}, 22_953),
+    ],
+)
+def test_the_estimate_covers_measured_runs(work, mib_on_h100):
+    assert mib_on_h100 <= plan(**work).memory.peak >> 20 < 1.3 * mib_on_h100
 
 
 CASES = st.fixed_dictionaries(

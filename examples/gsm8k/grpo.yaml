@@ -1,3 +1,5 @@
+# GRPO with partial credit for form. The measured result is in docs/performance.md.
+#   flash train grpo examples/gsm8k/grpo.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: openai/gsm8k

@@ -1,3 +1,5 @@
+# Distillation from a larger model of the same family. The measured result is in docs/performance.md.
+#   flash train opd examples/gsm8k/opd.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher:
   model: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,3 +1,5 @@
+# Supervised fine-tuning on the worked answers. The measured result is in docs/performance.md.
+#   flash train sft examples/gsm8k/sft.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: openai/gsm8k

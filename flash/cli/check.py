@@ -1,6 +1,5 @@
 """`flash check`."""
 
-from contextlib import nullcontext
 from itertools import pairwise
 
 from flash.cli.output import number, quote_block, say, short_path, table, warn
@@ -17,13 +16,8 @@ SHOWN_CHARACTERS = 48
 
 
 def check_inputs(loaded: LoadedConfig) -> None:
-    algorithm: str = loaded.algorithm
-    has_reward = algorithm != "sft" and loaded.config.environment is not None
     probes = []
-    with (
-        scratch_folder() as scratch,
-        reward_pool(loaded.config) if has_reward else nullcontext() as rewards,
-    ):
+    with scratch_folder() as scratch, reward_pool(loaded) as rewards:
         inputs = read_inputs(loaded, scratch)
         assert inputs.chat and inputs.data
         store = inputs.data.train.examples
@@ -32,7 +26,7 @@ def check_inputs(loaded: LoadedConfig) -> None:
             check_reward(rewards, inputs.data)
             probes = probe_reward(rewards, examples)
     _print_data(inputs.data)
-    if algorithm == "sft":
+    if loaded.algorithm == "sft":
         _print_mask(inputs.chat, examples[0])
     else:
         say("\nThe first prompt, as the model sees it", "bold")

@@ -1,7 +1,6 @@
 """`flash train`."""
 
 import time
-from contextlib import nullcontext
 
 from flash.cli.output import complain, duration, say, short_path
 from flash.cli.plan import print_headline, print_plan
@@ -17,8 +16,7 @@ from flash.workers.planning import plan_run
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
     started = time.monotonic()
     with scratch_folder() as scratch:
-        has_reward = loaded.config.environment and loaded.algorithm != "sft"
-        with reward_pool(loaded.config) if has_reward else nullcontext() as rewards:
+        with reward_pool(loaded) as rewards:
             planned = plan_run(loaded, scratch, will_train=not dry_run)
             if rewards and planned.inputs.data:
                 check_reward(rewards, planned.inputs.data)

@@ -29,13 +29,9 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
         "train": resolved("data.train", config.data.train, _data),
         "eval": resolved("data.eval", config.data.eval, _data),
     }
-    if config.data.eval is not None and config.data.eval_fraction is not None:
-        raise origins.refuse(
-            "data.eval_fraction", "data.eval already names the held-out rows. Remove one of them."
-        )
-    teacher = config.teacher.model
-    if not getattr(config.teacher, "url", None):
-        teacher = resolved("teacher.model", teacher, _model)
+    teacher = {"tokenizer": resolved("teacher.tokenizer", config.teacher.tokenizer, _tokenizer)}
+    if config.teacher.url is None:
+        teacher["model"] = resolved("teacher.model", config.teacher.model, _model)
     lora = {"init_from": resolved("lora.init_from", config.lora.init_from, _adapter)}
     return config.model_copy(
         update={
@@ -44,7 +40,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
             "output": resolved("output", config.output, _output),
             "data": config.data.model_copy(update=data),
             "lora": config.lora.model_copy(update=lora),
-            "teacher": config.teacher.model_copy(update={"model": teacher}),
+            "teacher": config.teacher.model_copy(update=teacher),
         }
     )
 
@@ -92,6 +88,11 @@ def _model(key: str, value: str, origins: Origins) -> str:
     if _HUB_NAME.fullmatch(value):
         return value
     raise _not_found(key, path, origins)
+
+
+def _tokenizer(key: str, value: str, origins: Origins) -> str:
+    path = _absolute(key, value, origins)
+    return str(path) if path.is_dir() else _model(key, value, origins)
 
 
 def _data(key: str, value: str, origins: Origins) -> str:

@@ -23,6 +23,11 @@ def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins
             raise origins.refuse(key, message)
 
 
+def reward_of(algorithm: Algorithm, config: RunConfig) -> str | None:
+    """The environment, if this algorithm scores with one."""
+    return None if algorithm == "sft" else config.environment
+
+
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     """Warnings for keys that were set and will have no effect."""
     defaults = RunConfig(model=config.model, data=config.data)
@@ -98,6 +103,11 @@ def _opd_rules(config: RunConfig) -> list[_Rule]:
 def _common_rules(config: RunConfig) -> list[_Rule]:
     worker = config.worker
     return [
+        (
+            config.data.eval is not None and config.data.eval_fraction is not None,
+            "data.eval_fraction",
+            "data.eval already names the held-out rows. Remove one of them.",
+        ),
         (
             worker.backend == "embedded" and worker.gpus > 1,
             "worker.gpus",

@@ -20,6 +20,8 @@ def load_base(
     folder: Path, dtype: torch.dtype, trust_remote_code: bool, device: torch.device | None = None
 ) -> Any:
     transformers.logging.disable_progress_bar()
+    # cuDNN's attention plans afresh for every new shape, and here shapes seldom repeat.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     model, report = model_class(config).from_pretrained(
         folder,

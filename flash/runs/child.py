@@ -33,5 +33,5 @@ def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoRetur
 def _end_with_supervisor() -> None:
     # The supervisor holds the other end of standard input, and never writes to it.
     os.read(0, 1)
-    ProcessFamily(os.getsid(0)).end()
+    ProcessFamily(os.getpid()).end()
     os._exit(1)

@@ -9,11 +9,13 @@ from flash.runs import jsonl
 
 class Events:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._phase = path, ""
         self._warned: set[str] = set()
 
     def phase(self, name: str) -> None:
-        self._write("phase", message=name)
+        if name != self._phase:
+            self._phase = name
+            self._write("phase", message=name)
 
     def warn(self, topic: str, message: str) -> None:
         """Only the first warning on each topic is kept."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+from flash.config.rules import reward_of
 from flash.config.schema import TeacherConfig
 from flash.data.chat import Chat
 from flash.environments.pool import RewardPool
@@ -34,10 +35,10 @@ def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[St
     config = job.config
     with ExitStack() as stack:
         rewards = None
-        if config.environment and job.algorithm != "sft":
+        if spec := reward_of(job.algorithm, config):
             # First, so that the reward loads while the backend starts.
             workers, timeout = job.plan["agent_loop_workers"], config.reward.timeout_seconds
-            rewards = stack.enter_context(RewardPool(config.environment, workers, timeout))
+            rewards = stack.enter_context(RewardPool(spec, workers, timeout))
         tokenizer = load_tokenizer(job.model_folder, config.trust_remote_code)
         chat = Chat(tokenizer, config.data.chat_template_kwargs)
         backend = start(chat)

@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from math import ceil, floor
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.config.rules import idle_keys
+from flash.config.rules import idle_keys, reward_of
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.prepare import PreparedData, prepare_data
@@ -101,10 +101,10 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     return Inputs(folder, shape, adapter, teacher, workload, steps, chat, data, warnings)
 
 
-def reward_pool(config: RunConfig) -> RewardPool:
+def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:
     """One worker, for trying the reward before a run."""
-    assert config.environment
-    return RewardPool(config.environment, 1, config.reward.timeout_seconds)
+    spec = reward_of(loaded.algorithm, loaded.config)
+    return RewardPool(spec, 1, loaded.config.reward.timeout_seconds) if spec else nullcontext()
 
 
 def check_reward(rewards: RewardPool, data: PreparedData) -> None:

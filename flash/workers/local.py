@@ -68,7 +68,7 @@ def execute(job: Job, planned: PlannedRun, observe: Observer) -> None:
                 Events(run.events_file).warn(warning, warning)
             supervise(launch_for(job), run, observe)
             publish_adapter(run, job.steps)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # Rich exits when its pipe is closed.
             run.finish("cancelled")
             raise
         except Exception as error:

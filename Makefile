@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 PINS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo base)
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
 SEED ?= 0
 
@@ -39,6 +39,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
+# uv leaves bytecode out by default, which would slow the start of every process.
 .venv/.%: requirements/%.txt pyproject.toml | $(BIN)/uv
 	$(INSTALL) -r $<
 	$(INSTALL) --no-deps --editable .

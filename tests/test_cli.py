@@ -112,6 +112,22 @@ def test_what_the_model_rules_out_is_refused_with_its_place(project, flash, assi
     assert result.code == 2 and result.err.startswith("command line: ") and message in result.err
 
 
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ({"model_type": "mamba"}, "no attention layers"),
+        ({"model_type": "t5"}, "causal language model"),
+        ({"model_type": "unheard_of"}, "causal language model"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "is quantized"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused(project, flash, config, message):
+    (project / "model").mkdir()
+    (project / "model" / "config.json").write_text(json.dumps(config))
+    result = flash("plan", "grpo", "model=model")
+    assert result.code == 2 and message in result.err
+
+
 def test_keys_without_effect_are_named(project, flash):
     warnings = flash("plan", "grpo", "--json", "engine.kv_cache_dtype=fp8", "train.batch_size=2")
     text = " ".join(warnings.json["warnings"])

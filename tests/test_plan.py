@@ -134,6 +134,7 @@ def test_hardware_rules():
         ({"gpus": 2, "tensor_parallel_size": 2}, "9 attention heads"),
         ({"agent_loop_workers": 3}, "must divide"),
         ({"max_model_len": 500}, "512 tokens"),
+        ({"gpu_memory_utilization": 1}, "engine.gpu_memory_utilization=null"),
         ({"max_lora_rank": 8}, "rank is 16"),
         ({"kv_cache_memory_bytes": 1000}, "engine.kv_cache_memory_bytes=null"),
         ({"model": "hybrid-4b", "completion": 65_536}, "rollout.max_completion_tokens=65280"),

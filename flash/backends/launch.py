@@ -8,7 +8,9 @@ from flash.training.job import Job
 
 EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
 ENGINE_VENDOR = "flash"
-_USER_MAY_CHANGE = {
+# The order of nvidia-smi, which the plan was made from. CUDA's own is fastest first.
+_CARD_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+_VERL_DEFAULTS = _CARD_ORDER | {
     "NCCL_DEBUG": "WARN",
     "RAY_DEDUP_LOGS": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -21,8 +23,8 @@ _USER_MAY_CHANGE = {
 def launch_for(job: Job) -> Launch:
     if job.plan.backend == "embedded":
         # torch would start a thread for each of the host's cores, whatever the container's limit.
-        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus))}
-        return Launch([*python_module("flash.backends.embedded"), str(job.save())], threads)
+        defaults = _unless_set(_CARD_ORDER | {"OMP_NUM_THREADS": str(job.cpus)})
+        return Launch([*python_module("flash.backends.embedded"), str(job.save())], defaults)
     command, environment = python_module("flash.backends.verl.child"), _verl_environment(job)
     if job.algorithm == "sft" and job.plan.gpus > 1:
         torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.plan.gpus}"]
@@ -35,7 +37,7 @@ def launch_for(job: Job) -> Launch:
 
 
 def _verl_environment(job: Job) -> dict[str, str]:
-    environment = {name: os.environ.get(name, value) for name, value in _USER_MAY_CHANGE.items()}
+    environment = _unless_set(_VERL_DEFAULTS)
     for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
         # vLLM's sleep allocator rejects it. The trainer turns it on for itself.
         options = os.environ[name].split(",")
@@ -46,3 +48,7 @@ def _verl_environment(job: Job) -> dict[str, str]:
         # Ray's name for "listen on loopback only", on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
+
+
+def _unless_set(defaults: dict[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -33,7 +33,7 @@ def print_headline(planned: PlannedRun) -> None:
             f"of up to {load.completion_tokens:,} tokens"
         )
     if data := inputs.data and inputs.data.train.measures:
-        batch += f", from {count(data.rows, 'row')} ({data.format})"
+        say(f"{count(data.rows, 'row')}, read as {data.format}")
     say(f"{count(inputs.steps, 'step')} of {batch}")
 
 

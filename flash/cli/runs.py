@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 
 from flash.cli.output import HEADLINES, number, print_json, say, short_path, table
-from flash.config.paths import RUNS_FOLDER
+from flash.config import RUNS_FOLDER
 from flash.errors import InputError
 from flash.runs.catalog import find_run, list_runs, summarize
 from flash.runs.jsonl import Record

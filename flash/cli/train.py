@@ -2,7 +2,7 @@
 
 import time
 
-from flash.cli.output import complain, duration, say, short_path
+from flash.cli.output import complain, console, duration, say, short_path
 from flash.cli.plan import print_headline, print_plan
 from flash.cli.progress import Progress
 from flash.cli.runs import print_evaluations
@@ -24,7 +24,8 @@ def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
             print_plan(planned)
             return
         print_headline(planned)
-        job = make_job(planned, scratch)
+        with console.status("fetching the weights"):
+            job = make_job(planned, scratch)
         say(f"Run: {short_path(job.run.path)}")
         try:
             with Progress(job.algorithm, job.steps) as progress:

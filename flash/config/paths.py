@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from flash.config import RUNS_FOLDER
 from flash.config.origins import Origins
 from flash.config.schema import RunConfig
 from flash.errors import suggest
 
 BUILT_IN_ENVIRONMENTS = ("gsm8k",)
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
-RUNS_FOLDER = Path("runs")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 

@@ -1,7 +1,6 @@
 """Finds a model's files, on disk or on the Hub."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +59,10 @@ def end_tokens(folder: Path, tokenizer: Any) -> list[int]:
 
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    is_large = patterns != _DESCRIPTION_FILES
-    (enable_progress_bars if is_large and sys.stderr.isatty() else disable_progress_bars)()
+    # They are drawn even for cached files, and outlive the download.
+    disable_progress_bars()
     # consolidated.* repeats the weights in another layout.
     skipped = ["*/*", "consolidated*"]
     try:

@@ -36,6 +36,8 @@ def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
     saved_as = "".join(config.architectures or ())
     if config.is_encoder_decoder or "MaskedLM" in saved_as or "Classification" in saved_as:
         raise InputError(f"{folder}: holds a {saved_as}. Flash trains causal language models.")
+    if not _first(config.get_text_config(), "num_attention_heads"):
+        raise InputError(f"{folder}: has no attention layers. Name a transformer or a hybrid.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{folder}: is quantized. Name the model's unquantized release.")
     return skeleton
@@ -44,7 +46,7 @@ def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
 def read_shape(skeleton: Any, name: str) -> ModelShape:
     config = skeleton.config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
-    heads = _first(config, "num_attention_heads") or 1
+    heads = _first(config, "num_attention_heads")
     kv_heads = _first(config, "num_key_value_heads") or heads
     head_dim = _first(config, "head_dim") or hidden // heads
     kv_values = 2 * kv_heads * head_dim
@@ -85,8 +87,7 @@ def _layer_kinds(config: Any) -> list[str]:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     if kinds:
         return ["full_attention" if kind == "attention" else kind for kind in kinds]
-    has_attention = _first(config, "num_attention_heads")
-    return ["full_attention" if has_attention else "recurrent"] * config.num_hidden_layers
+    return ["full_attention"] * config.num_hidden_layers
 
 
 def _mlp_width(config: Any, experts: int) -> int:

@@ -154,12 +154,20 @@ class Problem:
             return estimate.peak <= estimate.budget
         # With the slots pinned too, vLLM queues what the pinned cache cannot hold.
         needed = self.kv_bytes(layout, 1 if pins.max_num_seqs else None)
-        allowed = (pins.gpu_memory_utilization or 1) * estimate.capacity
         return (
             estimate.peak <= estimate.budget
             and needed <= estimate.parts["kv_cache"]
-            and self.engine_bytes(layout) <= allowed
+            and self._suits_pinned_share(layout, estimate)
         )
+
+    def _suits_pinned_share(self, layout: Layout, estimate: Memory) -> bool:
+        """The engine must fit its share, and vLLM starts only if all of that share is free."""
+        if self.pins.gpu_memory_utilization is None:
+            return True
+        engine = self.engine_bytes(layout)
+        trainer = estimate.generation - engine - (not layout.sleep) * estimate.parts["activations"]
+        free = estimate.capacity - self.gpu.used_bytes - trainer - CUDA_PROCESS
+        return engine <= self.pins.gpu_memory_utilization * estimate.capacity <= free
 
     def _size(self, least: Layout) -> Layout | None:
         """Slots get the room first, since generation is most of a step."""

@@ -81,7 +81,7 @@ def does_not_fit(problem: Problem) -> InputError:
     gpu, needed = problem.gpu, problem.least_memory()
     work = describe_work(problem.model, problem.load)
     if needed <= memory.budget(gpu.memory_bytes, gpu.used_bytes):
-        cause = f"The pinned engine memory is too small for {work}."
+        cause = f"The pinned engine memory does not suit {work}."
     else:
         held = f", of which other processes hold {gib(gpu.used_bytes)}" if gpu.used_bytes else ""
         cause = (

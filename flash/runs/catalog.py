@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from flash.config.paths import RUNS_FOLDER
+from flash.config import RUNS_FOLDER
 from flash.errors import InputError, suggest
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Follower, Record

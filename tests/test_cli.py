@@ -113,25 +113,20 @@ def test_what_the_model_rules_out_is_refused_with_its_place(project, flash, assi
 
 
 @pytest.mark.parametrize(
-    "config, message",
+    "assignment, warning",
     [
-        ({"model_type": "mamba"}, "no attention layers"),
-        ({"model_type": "t5"}, "causal language model"),
-        ({"model_type": "unheard_of"}, "causal language model"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "is quantized"),
+        ("engine.kv_cache_dtype=fp8", "ignores engine.kv_cache_dtype"),
+        ("train.batch_size=2", "ignores train.batch_size"),
+        ("data.chat_template_kwargs.enable_thinkng=false", "does not use"),
+        (r"rollout.stop=\n", "a backslash and an n"),
     ],
 )
-def test_a_model_that_cannot_be_trained_is_refused(project, flash, config, message):
-    (project / "model").mkdir()
-    (project / "model" / "config.json").write_text(json.dumps(config))
-    result = flash("plan", "grpo", "model=model")
-    assert result.code == 2 and message in result.err
+def test_values_without_effect_are_named(project, flash, assignment, warning):
+    assert warning in flash("plan", "grpo", "--json", assignment).json["warnings"][0]
 
 
-def test_keys_without_effect_are_named(project, flash):
-    warnings = flash("plan", "grpo", "--json", "engine.kv_cache_dtype=fp8", "train.batch_size=2")
-    text = " ".join(warnings.json["warnings"])
-    assert "engine.kv_cache_dtype" in text and "train.batch_size" in text
+def test_epochs_on_the_command_line_win_over_steps_in_the_file(project, flash):
+    assert flash("plan", "grpo", "--json", "train.epochs=1").json["steps"] == 24 // 4
 
 
 def test_doctor_tries_torch_and_names_the_backend(project, flash):
@@ -140,8 +135,9 @@ def test_doctor_tries_torch_and_names_the_backend(project, flash):
     assert report["ready"] and "gradient" in details["torch"] and "embedded" in details["backend"]
 
 
-def test_a_damaged_run_does_not_hide_the_others(project, flash):
+@pytest.mark.parametrize("record", [[1], {"format": 1, "state": "failed"}])
+def test_a_damaged_run_does_not_hide_the_others(project, flash, record):
     (project / "runs" / "broken").mkdir(parents=True)
-    (project / "runs" / "broken" / "run.json").write_text(json.dumps([1]))
+    (project / "runs" / "broken" / "run.json").write_text(json.dumps(record))
     assert [run["state"] for run in flash("runs", "list", "--json").json] == ["unreadable"]
     assert "damaged" in flash("runs", "list").out

@@ -37,8 +37,9 @@ def test_a_healthy_run_is_left_in_peace(guards):
     assert guards.warnings() == []
 
 
-def test_flat_rewards_warn_early_and_fail_in_the_end(guards):
-    steps(guards, 5, grad_norm=0.0, flat_groups=1)
+@pytest.mark.parametrize("from_other_terms", [0.0, 0.01])
+def test_flat_rewards_warn_early_and_fail_in_the_end(guards, from_other_terms):
+    steps(guards, 5, grad_norm=from_other_terms, flat_groups=1)
     (warning,) = guards.warnings()
     assert "same reward" in warning
     with pytest.raises(RunError, match=r"learnt nothing.*same reward"):
@@ -62,3 +63,12 @@ def test_reward_errors_warn_once_and_stop_the_run_when_they_dominate(guards):
     assert "rows:3" in warning and "boom" in warning
     with pytest.raises(RunError, match="failed on 2 of 3"):
         guards.check_scores([GOOD, BAD, BAD], places)
+
+
+def test_a_run_that_diverges_at_its_end_fails(guards):
+    steps(guards, 2)
+    steps(guards, 1, grad_norm=None)
+    with pytest.raises(RunError, match="diverged"):
+        guards.check_learnt()
+    with pytest.raises(RunError, match="diverged"):
+        guards.check_evaluation({"step": 3, "eval_loss": None})

@@ -95,6 +95,7 @@ def test_a_raw_override_comes_last_and_the_plan_sees_it(project, flash, raw, set
         (f"{ROLLOUT}.max_num_batched_tokens=many", "wrong type"),
         (f"{ROLLOUT}.n=2,4", "one key to one value"),
         (f"{ROLLOUT}.engine_kwargs.vllm.block_size=32", "use +"),
+        (f"+{ROLLOUT}.engine_kwargs.vllm.max_num_seqs=1024", "overrule the plan"),
         ("algorithm.adv_estimator=gae", "contradicts the config"),
         ("not an override", "is not a Hydra override"),
     ],

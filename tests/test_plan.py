@@ -84,6 +84,13 @@ def test_fp8_is_chosen_only_where_it_buys_room():
     assert roomier["max_num_seqs"] > exact["max_num_seqs"]
 
 
+def test_reasons_stay_true():
+    spared = plan("dense-4b", "rtx4090", prompts=1, group=2, completion=16_384)
+    assert "moving the trainer's weights" in spared.settings["kv_cache_dtype"].reason
+    overruled = plan(gpu="rtx3090", enforce_eager=False)
+    assert "against the rule" in overruled.settings["enforce_eager"].reason
+
+
 def test_memory_is_found_step_by_step_as_the_card_gets_tighter():
     roomy = plan("dense-4b", prompts=8, completion=1024)
     assert (roomy["engine_mode"], roomy["gradient_checkpointing"]) == ("resident", False)

@@ -59,6 +59,17 @@ def mine(completion):
     assert scores(pool(source, ":mine"), "") == [Score(3.0)]
 
 
+def test_a_reward_can_spawn_processes_of_its_own(pool):
+    source = """
+import multiprocessing
+def grade(text): return len(text)
+def reward(completion):
+    with multiprocessing.get_context("spawn").Pool(1) as workers:
+        return workers.apply(grade, [completion])
+"""
+    assert scores(pool(source), "four") == [Score(4.0)]
+
+
 def test_an_error_a_hang_or_an_exit_costs_one_sample(pool, tmp_path):
     source = f"""
 import os, pathlib, subprocess

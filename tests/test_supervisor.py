@@ -139,6 +139,11 @@ def test_secrets_reach_no_file(run, monkeypatch):
         ("https://me:pw@host/x", "https://[redacted]@host/x"),
         ("GET /x?api_key=abcdefgh12&y=1", "GET /x?api_key=[redacted]&y=1"),
         ("Authorization: Bearer abc.def-12345", "Authorization: Bearer [redacted]"),
+        ("serve --api-key=abc", "serve --api-key=[redacted]"),
+        (
+            "Say token=YOUR_ANSWER, a Bearer instrument",
+            "Say token=YOUR_ANSWER, a Bearer instrument",
+        ),
         ("use hf_" + "a" * 30, "use [redacted]"),
         (
             "max_tokens=123456789 eos_token='<|im_end|>'",

@@ -26,6 +26,7 @@ def trained(tmp_path_factory, tiny_model):
     write_project(folder, tiny_model)
     words = [
         "rollout.group_size=8",
+        "eval.temperature=0",
         "train.steps=24",
         "train.save_every=10",
         "train.eval_every=12",
@@ -42,7 +43,7 @@ def test_held_out_reward_rises_and_both_ends_are_printed(trained):
         line["step"]: line["eval_reward"] for line in run.metrics() if "eval_reward" in line
     }
     assert list(held_out) == [0, 12, 24]
-    assert held_out[24] > held_out[0] + 0.15
+    assert held_out[24] > held_out[0] + 0.4
     assert f"Held-out reward: {held_out[0]:.3f} before, {held_out[24]:.3f} after" in printed
     assert "step 24/24" in printed and "\x1b" not in printed and "\r" not in printed
 
@@ -62,7 +63,8 @@ def test_the_run_directory(trained):
     assert run.checkpoint_steps() == [10, 20, 24]
     saved = [key for file in run.checkpoint(10).glob("*.safetensors") for key in load_file(file)]
     assert all("lora_" in key for key in saved) and any(key.endswith("exp_avg") for key in saved)
-    assert load_config("grpo", run.path / "config.yaml").config.train.steps == 24
+    again = load_config("grpo", run.path / "config.yaml", ["grpo.variant=dr_grpo"]).config
+    assert (again.train.steps, again.grpo.aggregation) == (24, "constant")
 
 
 def test_the_adapter_loads_in_peft_and_changes_the_output(trained, tiny_model):
@@ -76,7 +78,7 @@ def test_the_adapter_loads_in_peft_and_changes_the_output(trained, tiny_model):
 def test_runs_list_and_show(trained, flash, monkeypatch):
     monkeypatch.chdir(trained[0].path.parents[1])
     (listed,) = flash("runs", "list", "--json").json
-    assert listed == flash("runs", "show", "first", "--json").json
+    assert listed == flash("runs", "show", "first/step-10", "--json").json
     assert (listed["state"], listed["step"], listed["checkpoints"]) == (
         "succeeded",
         24,
@@ -115,6 +117,14 @@ def test_a_useless_reward_fails_the_run_and_leaves_no_adapter(project, flash, bo
     assert result.code == 1 and cause in result.err and "train.log" in result.err
     assert flash("runs", "show", "o", "--json").json["state"] == "failed"
     assert not (project / "o" / "adapter").exists()
+
+
+def test_held_out_rows_that_were_not_scored_are_counted_aloud(project, flash):
+    source = (
+        "def reward(completion, answer):\n    return len(completion) if int(answer) < 27 else None"
+    )
+    (project / "environment.py").write_text(source)
+    assert "at step 2, 3 of 16 rows were scored" in flash("train", "grpo").out
 
 
 def test_ctrl_c_cancels_the_run(project):

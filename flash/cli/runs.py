@@ -55,6 +55,10 @@ def print_evaluations(run: Record) -> None:
     if not evaluations:
         return
     say(f"Held-out {label}: {_change(evaluations, f'eval_{metric}')}", "bold")
+    for line in evaluations[:1] + evaluations[1:][-1:]:
+        if missing := line.get("eval_unscored", 0) + line.get("eval_reward_errors", 0):
+            rows = line["eval_completions"]
+            say(f"  at step {line['step']}, {rows - missing} of {rows} rows were scored", "yellow")
     others = [
         key
         for key in evaluations[0] | evaluations[-1]

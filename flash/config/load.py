@@ -53,6 +53,9 @@ def load_config(
         given, origins.lines = document.values, document.lines
     for assignment in assignments:
         _assign(given, *_parse_assignment(assignment), origins, COMMAND_LINE)
+    if "train.epochs" in origins.on_top and "train.steps" not in origins.on_top:
+        # The command line wins over the file, where train.steps would otherwise outrank it.
+        _assign(given, "train.steps", None, origins, COMMAND_LINE)
     return _validate(algorithm, given, origins)
 
 

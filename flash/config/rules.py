@@ -37,6 +37,8 @@ def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
     if config.train.steps is not None and config.train.epochs > 1:
         warnings.append("train.steps is set, so train.epochs is ignored.")
+    if any("\\n" in string for string in config.rollout.stop):
+        warnings.append(r"""rollout.stop has a backslash and an n. A line break is ["\n"].""")
     return warnings
 
 

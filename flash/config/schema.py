@@ -78,7 +78,8 @@ class RolloutConfig(Section):
     top_k: Int | None = Field(None, ge=1)
     """Sample from this many of the likeliest tokens."""
     stop: Texts = []
-    """A completion ends with the first of these strings, which stays in its text."""
+    """A completion ends with the first of these strings, which stays in its text unless it is a
+    special token."""
 
 
 class GrpoConfig(Section):

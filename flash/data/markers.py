@@ -51,6 +51,16 @@ def learn_markers(chat: Chat) -> Markers:
     )
 
 
+def closing_tokens(chat: Chat) -> list[int]:
+    """The tokens with which the template ends an assistant turn, and which SFT so teaches."""
+    try:
+        closings = learn_markers(chat).closings if chat.has_template else ()
+    except Exception:  # A template may refuse the made-up turns, in any way.
+        return []
+    added = chat.tokenizer.get_added_vocab()
+    return [added[closing] for closing in closings if closing in added]
+
+
 def shared_length(*sequences: Sequence[object]) -> int:
     """How far they agree from their start."""
     columns = enumerate(zip(*sequences, strict=False))

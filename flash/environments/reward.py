@@ -122,7 +122,9 @@ def _load_function(spec: str) -> Callable[..., Any]:
 def _import_file(path: Path) -> ModuleType:
     # As when running a script, modules beside it can be imported.
     sys.path.insert(0, str(path.parent))
-    loader = SourceFileLoader("flash_user_environment", str(path))
+    # Under its own name where that is free, so that processes it spawns can import it too.
+    name = "flash_user_environment" if path.stem in sys.modules else path.stem
+    loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)

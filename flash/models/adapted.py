@@ -99,6 +99,8 @@ class AdaptedModel(LanguageModel):
         # One copy off the device is much quicker than hundreds.
         weights = self.weights.values()
         flat = torch.cat([weight.flatten() for weight in weights]).to(dtype).cpu()
+        if not flat.isfinite().all():
+            raise RunError("The adapter's weights are not finite. Lower train.learning_rate.")
         pieces = flat.split([weight.numel() for weight in weights])
         tensors = {
             name: piece.view(weight.shape)

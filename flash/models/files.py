@@ -1,14 +1,13 @@
 """Finds a model's files, on disk or on the Hub."""
 
-import json
 from pathlib import Path
-from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from flash.errors import InputError, first_line
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken")
 
 
 def locate_model(model: str, needs_config: bool = True) -> Path:
@@ -28,33 +27,25 @@ def fetch_weights(model: str) -> Path:
         is_local = Path(model).is_absolute()
         folder = Path(model) if is_local else _download(model, [*_DESCRIPTION_FILES, pattern])
         if any(folder.glob(pattern)):
+            for path in folder.glob("*.safetensors"):
+                _check_readable(path)
             return folder
     raise InputError(f"The model '{model}' has no weights. Add its .safetensors files.")
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    if not has_tokenizer(folder):
-        raise InputError(f"{folder}: has no tokenizer. Add the model's tokenizer files.")
+def _check_readable(path: Path) -> None:
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
-
-
-def end_tokens(folder: Path, tokenizer: Any) -> list[int]:
-    """Chat models often end a turn with a token that only their generation config names."""
-    found = {tokenizer.eos_token_id}
-    for name in ("generation_config.json", "config.json"):
-        if (folder / name).is_file():
-            ids = json.loads((folder / name).read_bytes()).get("eos_token_id")
-            found.update(ids if isinstance(ids, list) else [ids])
-    return sorted(found - {None})
+        with safe_open(path, "numpy"):
+            pass
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path}: is not a whole safetensors file ({first_line(error)}). Download it again; "
+            "in a git clone, run 'git lfs pull'."
+        ) from None
 
 
 def _download(name: str, patterns: list[str]) -> Path:

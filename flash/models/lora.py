@@ -16,6 +16,7 @@ from flash.plan.refusals import KeyRefused
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 # vLLM would serve such adapters differently from how they train, or not at all.
 _UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
+_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def resolve_adapter(skeleton: Any, config: LoraConfig) -> AdapterSpec:
@@ -36,6 +37,18 @@ def resolve_adapter(skeleton: Any, config: LoraConfig) -> AdapterSpec:
     return AdapterSpec(rank, alpha, _endings(skeleton, chosen), parameters, config.init_from)
 
 
+def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:
+    """A base and its instruction-tuned release have the same shapes. Only the name tells."""
+    if adapter.init_from is None:
+        return []
+    base = json.loads(Path(adapter.init_from, CONFIG_FILE).read_bytes()).get(
+        "base_model_name_or_path"
+    )
+    if not base or Path(str(base)).name == Path(model).name:
+        return []
+    return [f"The adapter in lora.init_from was trained on {base}, but the model is {model}."]
+
+
 def _adaptable_layers(skeleton: Any) -> dict[str, tuple[int, int]]:
     """The language model's linear layers, with their input and output sizes."""
     is_wrapped = skeleton.config.get_text_config() is not skeleton.config
@@ -43,6 +56,9 @@ def _adaptable_layers(skeleton: Any) -> dict[str, tuple[int, int]]:
     inside.discard(skeleton.get_output_embeddings())
     layers = {}
     for name, module in skeleton.named_modules():
+        if hasattr(module, "A_log") and "Delta" not in type(module).__name__:
+            # A Mamba layer's kernel reads this weight directly, past any adapter.
+            inside.discard(getattr(module, "out_proj", None))
         if module not in inside or _ROUTERS & set(name.split(".")) or ".experts." in name:
             continue
         if isinstance(module, nn.Linear):
@@ -101,6 +117,10 @@ def _read_earlier(folder: Path, layers: dict[str, tuple[int, int]]) -> tuple[set
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise refuse(f"is not a readable LoRA adapter: {first_line(error)}") from None
     unsupported = [key for key in _UNSUPPORTED if saved.get(key)]
+    if saved.get("init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
+        unsupported.append(
+            f"the initialisation {saved['init_lora_weights']}, which alters the base"
+        )
     if unsupported or alpha != int(alpha) or rank > 512:
         feature = unsupported[0] if unsupported else "a fractional alpha or a rank over 512"
         raise refuse(f"uses {feature}. Flash continues plain LoRA adapters only.")

@@ -15,6 +15,12 @@ UPDATE_SETTINGS = {
     "gradient_checkpointing",
     "packing",
 }
+_HARDWARE_RULES = {
+    "enforce_eager",
+    "attention_backend",
+    "vision_attention_backend",
+    "agent_loop_workers",
+}
 
 
 @dataclass(frozen=True)
@@ -73,12 +79,22 @@ def finished(
     settings: dict[str, Setting[Any]], pins: EngineConfig, generates: bool
 ) -> dict[str, Setting[Any]]:
     """The settings that apply, with pins in place of derived values."""
-    pinned = pins.model_dump(exclude_none=True)
     return {
-        name: Setting(pinned[name], f"pinned by engine.{name}") if name in pinned else setting
+        name: _pinned(name, getattr(pins, name), setting)
         for name, setting in settings.items()
         if generates or name in UPDATE_SETTINGS
     }
+
+
+def _pinned(name: str, pin: Any, derived: Setting[Any]) -> Setting[Any]:
+    if pin is None:
+        return derived
+    overruled = (
+        f", against the rule: {derived.reason}"
+        if name in _HARDWARE_RULES and pin != derived.value
+        else ""
+    )
+    return Setting(pin, f"pinned by engine.{name}{overruled}")
 
 
 def gib(size: float) -> str:

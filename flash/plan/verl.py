@@ -1,5 +1,6 @@
 """Plans a run on verl: picks a layout, and says why."""
 
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -63,7 +64,12 @@ def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:
 
 def _kv_cache_dtype(problem: Problem, layout: Layout) -> Setting[str]:
     if layout.fp8:
-        return Setting("fp8", "a bfloat16 cache would hold fewer sequences than fp8 does")
+        pins = problem.pins.model_copy(update={"kv_cache_dtype": "auto"})
+        other = replace(problem, pins=pins).solve()
+        if other is None or other.slots < layout.slots:
+            return Setting("fp8", "a bfloat16 cache would hold fewer sequences than fp8 does")
+        cost = "moving the trainer's weights every step" if other.offload else "more GPUs an engine"
+        return Setting("fp8", f"a bfloat16 cache would fit only with {cost}")
     exact = "the model's own bfloat16 matches the trainer best, and fp8 would buy no room"
     return Setting("auto", rules.why_no_fp8(problem.gpu) or exact)
 

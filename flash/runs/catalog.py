@@ -40,7 +40,7 @@ def list_runs(folder: Path = RUNS_FOLDER) -> list[Record]:
 
 
 def find_run(name: str | None) -> RunDirectory:
-    """By directory, or by name under ./runs. Without a name, the newest there."""
+    """By directory, by name under ./runs, or as RUN/step-N. Without a name, the newest there."""
     if name is None:
         if runs := list_runs():
             return RunDirectory(Path(runs[0]["path"]))
@@ -48,6 +48,8 @@ def find_run(name: str | None) -> RunDirectory:
     for path in (Path(name), RUNS_FOLDER / name):
         if (path / "run.json").is_file():
             return RunDirectory(path.resolve())
+        if (path.parent / "checkpoints" / path.name).is_dir():
+            return RunDirectory(path.parent.resolve())
     names = [path.parent.name for path in RUNS_FOLDER.glob("*/run.json")]
     advice = suggest(name, names, "'flash runs list' shows those in ./runs.")
     raise InputError(f"There is no run '{name}'. {advice}")
@@ -55,6 +57,8 @@ def find_run(name: str | None) -> RunDirectory:
 
 def summarize(run: RunDirectory) -> Record:
     record, metrics = run.record(), run.metrics()
+    if missing := {"algorithm", "model", "backend", "steps", "created"} - record.keys():
+        raise InputError(f"{run.record_file}: is damaged; it has no '{min(missing)}'.")
     steps = [line for line in metrics if "loss" in line]
     events = Follower(run.events_file).read()
     return record | {

@@ -11,6 +11,7 @@ PATIENCE = 3
 MOSTLY = 0.9
 # bfloat16 rounding gives about 0.001, and an fp8 cache about ten times that.
 ROLLOUT_KL_LIMIT = 0.1
+_DIVERGED = "The model has diverged: lower train.learning_rate."
 
 
 class Guards:
@@ -44,7 +45,9 @@ class Guards:
         self._has_scored |= line.get("reward") is not None
         self._groups_differed |= line.get("flat_groups", 1) < 1
         if self._persists("flat", line.get("flat_groups") == 1):
-            self._events.warn("flat", f"No gradient for {PATIENCE} steps: {self._why_flat()}")
+            self._events.warn(
+                "flat", f"Nothing to learn from for {PATIENCE} steps: {self._why_flat()}"
+            )
         if self._persists("untaught", line.get("teacher_coverage", 1) < MOSTLY):
             self._events.warn(
                 "untaught",
@@ -61,8 +64,7 @@ class Guards:
             self._events.warn("finite", f"Step {line['step']}'s gradient was not finite. Skipped.")
         if self._persists("finite", line["grad_norm"] is None):
             raise RunError(
-                f"The gradient was not finite for {PATIENCE} steps in a row. "
-                "Lower train.learning_rate."
+                f"The gradient was not finite for {PATIENCE} steps in a row. {_DIVERGED}"
             )
         gap = line.get("rollout_kl")
         if gap is not None and self._persists("gap", gap > ROLLOUT_KL_LIMIT):
@@ -72,8 +74,15 @@ class Guards:
                 "is fp8, set engine.kv_cache_dtype=auto; else try engine.enforce_eager=true."
             )
 
+    def check_evaluation(self, line: Record) -> None:
+        if any(line.get(name, 0) is None for name in ("eval_loss", "eval_teacher_kl")):
+            raise RunError(f"At step {line['step']} the held-out loss is not finite. {_DIVERGED}")
+
     def check_learnt(self) -> None:
-        if self._has_learnt:
+        if self._streaks.get("finite"):
+            raise RunError(f"The last step's gradient was not finite. {_DIVERGED}")
+        # A KL or entropy term gives a gradient even when the reward never does.
+        if self._has_learnt and (self._groups_differed or not self._compares_rewards):
             return
         why = self._why_flat()
         if not self._compares_rewards:

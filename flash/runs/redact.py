@@ -11,9 +11,12 @@ _SECRET_WORD = r"(?:token|secret|password|passwd|credentials?|(?:api|access|priv
 _SECRET_VARIABLE = re.compile(rf"(?:^|_)(?:{_SECRET_WORD}|key)$", re.IGNORECASE)
 _PATTERNS = (
     re.compile(r"(://)[^/\s@]+(?=@)"),
-    re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
+    re.compile(r"(\bBearer )(?=\S*\d)[\w.~+/=-]{8,}"),
     re.compile(r"(\b)(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,})"),
-    re.compile(rf"((?:{_SECRET_WORD}|signature)=['\"]?)[^\s&'\",;<]{{8,}}", re.IGNORECASE),
+    # In a URL's query or a command's flag. Elsewhere, token=... is as likely a user's own text.
+    re.compile(
+        rf"((?:[?&]|--)[\w-]{{0,32}}(?:{_SECRET_WORD}|signature)=)[^\s&'\"]+", re.IGNORECASE
+    ),
 )
 
 

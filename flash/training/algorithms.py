@@ -8,7 +8,7 @@ from flash.config.rules import reward_of
 from flash.config.schema import TeacherConfig
 from flash.data.chat import Chat
 from flash.environments.pool import RewardPool
-from flash.models.files import load_tokenizer
+from flash.models.tokenizer import load_chat
 from flash.runs.guards import Guards
 from flash.runs.jsonl import Record
 from flash.teachers.endpoint import EndpointTeacher
@@ -39,8 +39,7 @@ def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[St
             # First, so that the reward loads while the backend starts.
             workers, timeout = job.plan["agent_loop_workers"], config.reward.timeout_seconds
             rewards = stack.enter_context(RewardPool(spec, workers, timeout))
-        tokenizer = load_tokenizer(job.model_folder, config.trust_remote_code)
-        chat = Chat(tokenizer, config.data.chat_template_kwargs)
+        chat = load_chat(job.model_folder, config)
         backend = start(chat)
         if job.algorithm == "sft":
             yield Sft(job, backend), backend
@@ -61,8 +60,6 @@ def connect_teacher(config: TeacherConfig) -> EndpointTeacher:
 def _opd(job: Job, backend: RolloutBackend, feed: RolloutFeed, chat: Chat, stack: ExitStack) -> Opd:
     config, spec = job.config, job.teacher
     assert spec
-    tokenizer = load_tokenizer(spec.folder, config.trust_remote_code)
-    their_chat = Chat(tokenizer, config.data.chat_template_kwargs)
-    translator = spec.translator(chat, job.end_tokens, their_chat)
+    translator = spec.translator(chat, job.end_tokens, load_chat(spec.folder, config))
     teacher = backend if spec.shape else stack.enter_context(connect_teacher(config.teacher))
     return Opd(job, backend, feed, teacher, translator)

@@ -20,7 +20,7 @@ from flash.training.schedule import is_due, learning_rate
 def train(job: Job, start_backend: StartBackend, events: Events) -> None:
     config, guards = job.config.train, Guards(events)
     with assemble(job, start_backend, guards) as (algorithm, trainer):
-        _evaluate(job, algorithm, 0, events)
+        _evaluate(job, algorithm, 0, events, guards)
         for step in range(1, job.steps + 1):
             events.phase("training")
             started, rate = time.perf_counter(), learning_rate(config, step, job.steps)
@@ -29,7 +29,7 @@ def train(job: Job, start_backend: StartBackend, events: Events) -> None:
             if is_due(step, config.save_every, job.steps):
                 _save_checkpoint(job, trainer, step)
             if is_due(step, config.eval_every, job.steps):
-                _evaluate(job, algorithm, step, events)
+                _evaluate(job, algorithm, step, events, guards)
     guards.check_learnt()
 
 
@@ -39,12 +39,13 @@ def publish_adapter(run: RunDirectory, step: int) -> None:
             shutil.copyfile(run.checkpoint(step) / name, folder / name)
 
 
-def _evaluate(job: Job, algorithm: Steps, step: int, events: Events) -> None:
+def _evaluate(job: Job, algorithm: Steps, step: int, events: Events, guards: Guards) -> None:
     if job.data.eval is None:
         return
     events.phase("evaluating")
     measured = algorithm.evaluate(step)
-    _log(job, {"step": step} | {f"eval_{name}": value for name, value in measured.items()})
+    line = {"step": step} | {f"eval_{name}": value for name, value in measured.items()}
+    guards.check_evaluation(_log(job, line))
 
 
 def _save_checkpoint(job: Job, trainer: Trainer, step: int) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from math import sqrt
+from math import isnan, sqrt
 from statistics import fmean, stdev
 
 import numpy as np
@@ -110,6 +110,8 @@ class Roller:
         arrived = sum(bool(output.tokens) for output in outputs)
         if arrived != len(repeated):
             raise RunError(f"The engine gave {arrived} completions for {len(repeated)} requests.")
+        if any(isnan(sum(output.logprobs)) for output in outputs):
+            raise RunError("The model's probabilities are not finite. Lower train.learning_rate.")
         read = [self._read(output, sampling) for output in outputs]
         items = list(zip(repeated, [text for _, text, _ in read], strict=True))
         scores = self.rewards.score(items) if self.rewards else [Score()] * len(items)

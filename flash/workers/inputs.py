@@ -14,7 +14,15 @@ from flash.data.chat import Chat
 from flash.data.prepare import PreparedData, prepare_data
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
-from flash.models.files import end_tokens, has_tokenizer, load_tokenizer, locate_model
+from flash.models.files import has_weights, locate_model
+from flash.models.tokenizer import (
+    end_tokens,
+    has_tokenizer,
+    load_chat,
+    stop_tokens,
+    unread_template_kwargs,
+    usable_vocabulary,
+)
 from flash.plan.facts import ModelShape, Workload
 from flash.plan.refusals import KeyRefused, check_workload
 from flash.plan.settings import relevant_pins
@@ -33,6 +41,8 @@ class Inputs:
     teacher: TeacherSpec | None
     workload: Workload
     steps: int
+    vocab_size: int
+    end_tokens: list[int]
     chat: Chat | None
     data: PreparedData | None
     """Both are None only when planning for a model that came without its tokenizer."""
@@ -63,21 +73,25 @@ def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> I
 def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
     folder, warnings = locate_model(config.model), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
-    from flash.models.lora import resolve_adapter
+    from flash.models.lora import other_base_warnings, resolve_adapter
     from flash.models.shape import build_skeleton, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
     adapter = resolve_adapter(skeleton, config.lora)
+    warnings += other_base_warnings(adapter, config.model)
+    if will_run and Path(config.model).is_absolute() and not has_weights(folder):
+        warnings.append(f"{folder} has no weights, which training will need.")
     teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
-    chat, data, rollout = None, None, config.rollout
+    chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
     longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
     if will_run or has_tokenizer(folder):
-        tokenizer = load_tokenizer(folder, config.trust_remote_code)
-        chat = Chat(tokenizer, config.data.chat_template_kwargs)
+        chat = load_chat(folder, config)
+        vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
+        ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
         data = prepare_data(config, chat, scratch, algorithm)
         longest = max(split.measures.longest for split in data.splits)
-        warnings += data.warnings
+        warnings += data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
     if algorithm == "sft":
@@ -94,11 +108,13 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     )
     check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
     if teacher and their_chat and chat and data:
-        translator = teacher.translator(chat, end_tokens(folder, chat.tokenizer), their_chat)
+        translator = teacher.translator(chat, ends, their_chat)
         (example,) = data.train.examples.take([0])
         warnings += check_pairing(config, translator, teacher, example, workload.sequence_tokens)
     steps = _steps(config, workload, data)
-    return Inputs(folder, shape, adapter, teacher, workload, steps, chat, data, warnings)
+    return Inputs(
+        folder, shape, adapter, teacher, workload, steps, vocab_size, ends, chat, data, warnings
+    )
 
 
 def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from flash import __version__
 from flash.backends.launch import launch_for
 from flash.config.documents import dump_yaml
+from flash.config.schema import VARIANTS
 from flash.errors import RunError
-from flash.models.files import end_tokens, fetch_weights
+from flash.models.files import fetch_weights
 from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory, now
 from flash.runs.events import Events
@@ -25,8 +26,8 @@ PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
 def make_job(planned: PlannedRun, scratch: Path) -> Job:
     """Fetches the weights and names the run: the last steps that can refuse the input."""
     config, inputs = planned.loaded.config, planned.inputs
-    assert inputs.chat and inputs.data
-    folder, tokenizer = fetch_weights(config.model), inputs.chat.tokenizer
+    assert inputs.data
+    folder = fetch_weights(config.model)
     if inputs.workload.teacher and config.teacher.model:
         fetch_weights(config.teacher.model)
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
@@ -39,8 +40,8 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         cpus=planned.machine.cpus,
         model_folder=folder,
         adapter=inputs.adapter,
-        vocab_size=min(len(tokenizer), inputs.shape.vocab_size),
-        end_tokens=end_tokens(folder, tokenizer),
+        vocab_size=inputs.vocab_size,
+        end_tokens=inputs.end_tokens,
         teacher=inputs.teacher,
         data=inputs.data,
         scratch=scratch,
@@ -91,6 +92,9 @@ def installed_versions() -> dict[str, str | None]:
 def _resolved_yaml(job: Job) -> str:
     """A config that repeats the run when given a new output."""
     values = job.config.model_dump(mode="json")
+    # Written out, these would outrank a different variant given on top of this file.
+    preset = VARIANTS[job.config.grpo.variant]
+    values["grpo"] |= {key: None for key in preset if values["grpo"][key] == preset[key]}
     if job.adapter.init_from:
         adapter = job.adapter
         values["lora"] |= {"rank": adapter.rank, "alpha": adapter.alpha, "targets": adapter.targets}

@@ -6,7 +6,8 @@ from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.store import Example
 from flash.errors import FlashError
-from flash.models.files import end_tokens, has_tokenizer, load_tokenizer, locate_model
+from flash.models.files import locate_model
+from flash.models.tokenizer import end_tokens, has_tokenizer, load_chat, usable_vocabulary
 from flash.plan.refusals import KeyRefused
 from flash.teachers.translation import Translator
 from flash.training.algorithms import connect_teacher
@@ -31,13 +32,12 @@ def read_teacher(config: RunConfig, will_run: bool) -> tuple[TeacherSpec, Chat |
         context = shape.context_length
     if not will_run and not has_tokenizer(folder):
         return TeacherSpec(folder, shape, 0, [], context), None
-    tokenizer = load_tokenizer(folder, config.trust_remote_code)
+    chat = load_chat(folder, config)
     if teacher.url and will_run:
         with connect_teacher(teacher) as endpoint:
-            context = endpoint.probe(tokenizer, config.opd.teacher_top_k)
-    vocab_size = min(len(tokenizer), shape.vocab_size) if shape else len(tokenizer)
-    spec = TeacherSpec(folder, shape, vocab_size, end_tokens(folder, tokenizer), context)
-    return spec, Chat(tokenizer, config.data.chat_template_kwargs)
+            context = endpoint.probe(chat.tokenizer, config.opd.teacher_top_k)
+    size = usable_vocabulary(folder, chat, shape.vocab_size) if shape else len(chat.tokenizer)
+    return TeacherSpec(folder, shape, size, end_tokens(folder, chat), context), chat
 
 
 def check_pairing(

@@ -35,6 +35,10 @@ _PASSED_ON = {
         )
     ),
 }
+_PLANNED_IN_VLLM = {
+    *("max_num_seqs", "max_model_len", "gpu_memory_utilization", "tensor_parallel_size"),
+    *("enforce_eager", "enable_prefix_caching", "enable_sleep_mode"),
+}
 _ABSENT = object()
 
 
@@ -106,6 +110,8 @@ class RawOverrides:
             raise self._loaded.origins.refuse("verl_overrides", problem) from None
 
     def _check_effect(self, raw: _Raw, ours: dict[str, Any]) -> None:
+        if raw.key.startswith(VLLM) and raw.key.rpartition(".")[2] in _PLANNED_IN_VLLM:
+            raise self._refuse(raw.text, "would overrule the plan unseen. Pin it under 'engine'.")
         if raw.key in self._mirrors or raw.key in _PASSED_ON or raw.key.startswith(_OPEN_SECTIONS):
             return
         if raw.key not in ours:

@@ -1,0 +1,75 @@
+"""A model's tokenizer, and what must agree between the two."""
+
+import json
+from pathlib import Path
+
+from flash.config.schema import RunConfig
+from flash.data.chat import Chat
+from flash.data.markers import closing_tokens
+from flash.errors import InputError, first_line
+from flash.plan.refusals import KeyRefused
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_chat(folder: Path, config: RunConfig) -> Chat:
+    from transformers import AutoTokenizer
+
+    if not has_tokenizer(folder):
+        raise InputError(f"{folder}: has no tokenizer. Add the model's tokenizer files.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=config.trust_remote_code
+        )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
+    return Chat(tokenizer, config.data.chat_template_kwargs)
+
+
+def end_tokens(folder: Path, chat: Chat) -> list[int]:
+    """A turn's last token may be named by the tokenizer, a config, or the template alone."""
+    found = {chat.tokenizer.eos_token_id, *closing_tokens(chat)}
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        try:
+            ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"{path}: is not a JSON object ({first_line(error)}).") from None
+        found.update(ids if isinstance(ids, list) else [ids])
+    return sorted(token for token in found if isinstance(token, int))
+
+
+def stop_tokens(chat: Chat, stop: list[str]) -> list[int]:
+    """Special tokens are not in a completion's text, so as stop strings they act by their ids."""
+    added = chat.tokenizer.added_tokens_decoder
+    special = {token.content: index for index, token in added.items() if token.special}
+    for string in set(stop) - special.keys():
+        if inside := next((token for token in special if token in string), None):
+            raise KeyRefused(
+                "rollout.stop",
+                f"the stop string {string!r} can never match, because {inside} is a special "
+                "token. List that token by itself.",
+            )
+    return [special[string] for string in stop if string in special]
+
+
+def usable_vocabulary(folder: Path, chat: Chat, embeddings: int) -> int:
+    """How many ids both know. A few models list an added token that they have no row for."""
+    if max([chat.tokenizer.vocab_size - 1, *closing_tokens(chat)]) >= embeddings:
+        raise InputError(
+            f"{folder}: its tokenizer has {len(chat.tokenizer):,} tokens, but its config has "
+            f"{embeddings:,} embeddings. Use the tokenizer that the model was trained with."
+        )
+    return min(len(chat.tokenizer), embeddings)
+
+
+def unread_template_kwargs(chat: Chat, config: RunConfig) -> list[str]:
+    template = str(chat.tokenizer.chat_template)
+    return [
+        f"The model's chat template does not use data.chat_template_kwargs.{name}."
+        for name in config.data.chat_template_kwargs
+        if name not in template
+    ]

@@ -174,6 +174,7 @@ def test_memory_held_by_others_is_not_planned_with():
     "work, mib_on_h100",
     [
         ({"prompt": 253}, 27_467),
+        ({"model": "dense-4b", "prompts": 8, "prompt": 253, "completion": 1024}, 69_737),
         ({"prompts": 128, "group": 1, "prompt": 570, "completion": 0}, 22_953),
     ],
 )

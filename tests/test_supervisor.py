@@ -12,6 +12,7 @@ import pytest
 from flash.errors import InputError, RunError
 from flash.runs.directory import RunDirectory, whole_folder
 from flash.runs.jsonl import Follower
+from flash.runs.processes import ProcessFamily
 from flash.runs.redact import environment_secrets, redact
 from flash.runs.supervisor import Launch, supervise
 
@@ -122,6 +123,19 @@ def test_stopping_flash_ends_its_children(run, number):
     parent.wait(30)
     wait_until(lambda: not survivors(run))
     assert run.record()["state"] != "running"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux shows such a process as a zombie")
+def test_a_process_whose_first_thread_has_ended_is_ended_too():
+    code = """
+import ctypes, threading, time
+threading.Thread(target=time.sleep, args=[100]).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+    process = subprocess.Popen([sys.executable, "-c", code], start_new_session=True)
+    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
+    ProcessFamily(process.pid).end()
+    assert process.wait(5) == -signal.SIGTERM
 
 
 def test_secrets_reach_no_file(run, monkeypatch):

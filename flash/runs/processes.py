@@ -54,6 +54,9 @@ class ProcessFamily:
 def _is_alive(process: psutil.Process) -> bool:
     # is_running compares start times, so a process id that was given out again does not count.
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        if not process.is_running():
+            return False
+        # A process shows as a zombie once its first thread ends, while others may hold the GPU.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False

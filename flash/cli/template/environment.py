@@ -4,8 +4,9 @@ import re
 
 
 def reward(completion: str, answer: str) -> dict[str, float]:
-    numbers = re.findall(r"\d+", completion)
-    correct = float(numbers[:1] == [answer])
+    reply = completion.strip(" .\n")
+    opening = re.match(r"\d+", reply)
+    correct = float(opening is not None and opening[0] == answer)
     # Partial credit lets the model learn before it ever gets a reply exactly right.
-    brevity = min(1.0, len(answer) / max(1, len(completion.strip(" .\n"))))
-    return {"score": correct * (1 + brevity) / 2, "correct": correct, "brevity": brevity}
+    direct = 0.5 + 0.5 * len(opening[0]) / len(reply) if opening else 0.0
+    return {"score": (correct + direct) / 2, "correct": correct, "direct": direct}

@@ -93,6 +93,8 @@ class Guards:
         raise RunError(f"The run learnt nothing, so there is no adapter: {why}")
 
     def _why_flat(self) -> str:
+        if self._groups_differed:
+            return "every group's rewards are now equal. If they are high, the task is learnt."
         if not self._has_scored:
             return "the reward returned None for every completion. 'flash check grpo' shows some."
         return (

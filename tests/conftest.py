@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ from tests import tiny
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The suite tests the same things on a machine with a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -45,7 +45,7 @@ def write_prompts(config: RunConfig, inputs: Inputs, path: Path) -> None:
             "reward_model": {"style": "rule", "ground_truth": json.dumps(example.row)},
             "extra_info": {"index": index},
         }
-        for index, example in enumerate(store.take(range(len(store))))
+        for index, example in enumerate(store)
     ]
     pd.DataFrame(rows).to_parquet(path)
 

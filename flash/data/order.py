@@ -5,15 +5,16 @@ from functools import lru_cache
 import numpy as np
 
 
+def steps_per_epoch(rows: int, per_step: int, *, keep_partial: bool) -> int:
+    """Rows that do not fill a step are skipped, or with `keep_partial` make a short last one."""
+    return -(-rows // per_step) if keep_partial else rows // per_step
+
+
 def rows_for_step(
     step: int, rows: int, per_step: int, seed: int, *, keep_partial: bool = False
 ) -> list[int]:
-    """Steps count from 1. Each epoch is shuffled anew.
-
-    Rows that do not fill a step are skipped, or with `keep_partial` make a short last one.
-    """
-    steps_per_epoch = -(-rows // per_step) if keep_partial else rows // per_step
-    epoch, position = divmod(step - 1, steps_per_epoch)
+    """Steps count from 1. Each epoch is shuffled anew."""
+    epoch, position = divmod(step - 1, steps_per_epoch(rows, per_step, keep_partial=keep_partial))
     return list(_shuffled(rows, seed, epoch)[position * per_step : (position + 1) * per_step])
 
 

@@ -84,12 +84,13 @@ class Guards:
         # A KL or entropy term gives a gradient even when the reward never does.
         if self._has_learnt and (self._groups_differed or not self._compares_rewards):
             return
-        why = self._why_flat()
         if not self._compares_rewards:
             why = "no step gave a usable gradient. Is the student already equal to its target?"
         elif self._groups_differed:
             why = "no step gave a usable gradient. If completions are cut off, grpo.mask_truncated "
             why += "leaves them out: raise rollout.max_completion_tokens."
+        else:
+            why = self._why_flat()
         raise RunError(f"The run learnt nothing, so there is no adapter: {why}")
 
     def _why_flat(self) -> str:

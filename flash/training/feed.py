@@ -27,7 +27,7 @@ class RolloutFeed:
         assert self._job.data.eval
         store = self._job.data.eval.examples
         sampling = replace(self._sampling, temperature=self._job.config.eval.temperature)
-        return self._roll(store.take(range(len(store))), 1, sampling, step, "eval")
+        return self._roll(list(store), 1, sampling, step, "eval")
 
     def _roll(
         self, examples: list[Example], group_size: int, sampling: Sampling, step: int, split: str

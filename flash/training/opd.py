@@ -8,7 +8,7 @@ import numpy as np
 from flash.errors import RunError, count
 from flash.runs.jsonl import Record
 from flash.teachers.scoring import Teacher
-from flash.teachers.translation import Signal, Translator
+from flash.teachers.translation import NO_SIGNAL, Signal, Translator
 from flash.training.advantages import group_advantages
 from flash.training.backend import Trainer
 from flash.training.feed import RolloutFeed
@@ -98,4 +98,5 @@ class Opd:
 
 
 def _no_signal(rollout: Rollout) -> Signal:
-    return Signal(np.full(len(rollout.generated.tokens), -1, np.int32), np.zeros(0, np.float32))
+    spans = np.full(len(rollout.generated.tokens), NO_SIGNAL, np.int32)
+    return Signal(spans, np.zeros(0, np.float32))

@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from math import ceil, floor
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
 from flash.config.rules import idle_keys, reward_of
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
+from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
@@ -131,7 +131,9 @@ def check_reward(rewards: RewardPool, data: PreparedData) -> None:
 def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> int:
     train, rows = config.train, data.train.measures.rows if data else workload.prompts_per_step
     # SFT trains on every row, so its last step of an epoch may be short.
-    per_epoch = (floor if workload.generates else ceil)(rows / workload.prompts_per_step)
+    per_epoch = steps_per_epoch(
+        rows, workload.prompts_per_step, keep_partial=not workload.generates
+    )
     steps = train.steps or train.epochs * per_epoch
     if data and train.warmup_steps > steps:
         raise KeyRefused(

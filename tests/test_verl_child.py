@@ -33,7 +33,7 @@ def run_on_cpu(job):
         launch = launch_for(replace(job, scratch=scratch))
         command = launch.command
         if job.algorithm != "sft":
-            command = [sys.executable, "-m", "tests.verl_on_cpu", command[-1]]
+            command = [sys.executable, "-m", "tests.verl_on_cpu", *command[-2:]]
         environment = launch.environment | {
             "PYTHONPATH": str(Path(__file__).parents[1]),
             "VERL_USE_EXTERNAL_MODULES": "tests.verl_on_cpu.platform",

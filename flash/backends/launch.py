@@ -1,10 +1,12 @@
 """The command and environment that start each backend."""
 
 import os
+from pathlib import Path
 
+from flash.config.schema import Algorithm
 from flash.environments.pool import python_module
-from flash.runs.supervisor import Launch
-from flash.training.job import Job
+from flash.runs.standby import Launch
+from flash.training.job import Job, job_file
 
 EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
 ENGINE_VENDOR = "flash"
@@ -21,29 +23,33 @@ _VERL_DEFAULTS = _CARD_ORDER | {
 
 
 def launch_for(job: Job) -> Launch:
-    if job.plan.backend == "embedded":
+    job.save()
+    return backend_launch(job.plan.backend, job.algorithm, job.plan.gpus, job.cpus, job.scratch)
+
+
+def backend_launch(
+    backend: str, algorithm: Algorithm, gpus: int, cpus: int, scratch: Path
+) -> Launch:
+    """Needs only what is known before the model and the data are read."""
+    arguments = [str(job_file(scratch)), algorithm]
+    if backend == "embedded":
         # torch would start a thread for each of the host's cores, whatever the container's limit.
-        defaults = _unless_set(_CARD_ORDER | {"OMP_NUM_THREADS": str(job.cpus)})
-        return Launch([*python_module("flash.backends.embedded"), str(job.save())], defaults)
-    command, environment = python_module("flash.backends.verl.child"), _verl_environment(job)
-    if job.algorithm == "sft" and job.plan.gpus > 1:
-        torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.plan.gpus}"]
+        defaults = _unless_set(_CARD_ORDER | {"OMP_NUM_THREADS": str(cpus)})
+        return Launch([*python_module("flash.backends.embedded"), *arguments], defaults)
+    command, environment = python_module("flash.backends.verl.child"), _verl_environment()
+    if algorithm == "sft" and gpus > 1:
+        torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
         command = [*python_module("torch.distributed.run"), *torchrun, "--no-python", *command]
-    elif job.algorithm == "sft":
-        # What torchrun would set, without the seconds it takes to start. Port 0 is any free one.
-        environment |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    return Launch([*command, str(job.save())], environment)
+    return Launch([*command, *arguments], environment)
 
 
-def _verl_environment(job: Job) -> dict[str, str]:
+def _verl_environment() -> dict[str, str]:
     environment = _unless_set(_VERL_DEFAULTS)
     for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
         # vLLM's sleep allocator rejects it. The trainer turns it on for itself.
         options = os.environ[name].split(",")
         environment[name] = ",".join(o for o in options if "expandable_segments" not in o)
     return environment | {
-        EVENTS_VARIABLE: str(job.run.events_file),
         "VERL_ENGINE_VENDOR": ENGINE_VENDOR,
         # Ray's name for "listen on loopback only", on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

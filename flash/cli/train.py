@@ -1,6 +1,7 @@
 """`flash train`."""
 
 import time
+from contextlib import nullcontext
 
 from flash.cli.output import complain, console, duration, say, short_path
 from flash.cli.plan import print_headline, print_plan
@@ -9,13 +10,16 @@ from flash.cli.runs import print_evaluations
 from flash.config.load import LoadedConfig
 from flash.runs.catalog import summarize
 from flash.workers.inputs import check_reward, reward_pool, scratch_folder
-from flash.workers.local import execute, make_job
+from flash.workers.local import backend_standing_by, execute, make_job
 from flash.workers.planning import plan_run
 
 
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
     started = time.monotonic()
-    with scratch_folder() as scratch:
+    with (
+        scratch_folder() as scratch,
+        nullcontext() if dry_run else backend_standing_by(loaded, scratch),
+    ):
         with reward_pool(loaded) as rewards:
             planned = plan_run(loaded, scratch, will_train=not dry_run)
             if rewards and planned.inputs.data:

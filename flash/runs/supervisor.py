@@ -1,13 +1,10 @@
 """Runs a backend as a child process, follows its files, and leaves nothing running."""
 
-import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +14,8 @@ from flash.runs.failures import explain_exit
 from flash.runs.jsonl import Follower, Record
 from flash.runs.processes import ProcessFamily
 from flash.runs.redact import redact
+from flash.runs.standby import Launch as Launch
+from flash.runs.standby import start
 
 POLL_SECONDS = 0.1
 POLLS_PER_CENSUS = 10
@@ -24,12 +23,6 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 Observer = Callable[[Record], None]
 """Gets each event, and each line of metrics as the event 'metrics'."""
-
-
-@dataclass(frozen=True)
-class Launch:
-    command: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 def supervise(launch: Launch, run: RunDirectory, observe: Observer) -> None:
@@ -44,14 +37,7 @@ def supervise(launch: Launch, run: RunDirectory, observe: Observer) -> None:
             observe(record)
 
     with _stop_requests() as stop:
-        child = subprocess.Popen(
-            launch.command,
-            env=os.environ | launch.environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        child = start(launch)
         family = ProcessFamily(child.pid)
         run.log_file.touch()
         copier = threading.Thread(target=_copy_log, args=(child.stdout, run.log_file), daemon=True)

@@ -14,6 +14,10 @@ from flash.runs.directory import RunDirectory
 from flash.teachers.translation import Translator
 
 
+def job_file(scratch: Path) -> Path:
+    return scratch / "job"
+
+
 @dataclass(frozen=True)
 class TeacherSpec:
     folder: Path
@@ -48,9 +52,9 @@ class Job:
     run: RunDirectory
 
     def save(self) -> Path:
-        path = self.scratch / "job"
-        path.write_bytes(pickle.dumps(self))
-        return path
+        draft = self.scratch / "job.draft"
+        draft.write_bytes(pickle.dumps(self))
+        return draft.replace(job_file(self.scratch))
 
     @staticmethod
     def load(path: str) -> "Job":

@@ -1,12 +1,14 @@
 """Runs a planned run on this machine."""
 
 import platform
+from contextlib import AbstractContextManager
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from flash import __version__
-from flash.backends.launch import launch_for
+from flash.backends.launch import backend_launch, launch_for
 from flash.config.documents import dump_yaml
+from flash.config.load import LoadedConfig
 from flash.config.schema import VARIANTS
 from flash.errors import RunError
 from flash.models.files import fetch_weights
@@ -15,12 +17,22 @@ from flash.runs.directory import RunDirectory, now
 from flash.runs.events import Events
 from flash.runs.failures import describe
 from flash.runs.redact import redact_values
+from flash.runs.standby import standing_by
 from flash.runs.supervisor import Observer, supervise
 from flash.training.job import Job
 from flash.training.loop import publish_adapter
-from flash.workers.planning import PlannedRun
+from flash.workers.planning import PlannedRun, choose_machine
 
 PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
+
+
+def backend_standing_by(loaded: LoadedConfig, scratch: Path) -> AbstractContextManager[None]:
+    """The backend imports its libraries while this process reads the model and the data."""
+    machine, uses_verl = choose_machine(loaded, will_train=True)
+    backend = "verl" if uses_verl else "embedded"
+    return standing_by(
+        backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)
+    )
 
 
 def make_job(planned: PlannedRun, scratch: Path) -> Job:

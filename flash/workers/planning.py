@@ -44,10 +44,10 @@ class PlannedRun:
 
 def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
     raw = RawOverrides(loaded)
-    machine, uses_verl = _choose_machine(loaded, will_train)
+    machine, uses_verl = choose_machine(loaded, will_train)
     if uses_verl and loaded.config.verl_overrides:
         loaded = raw.mirrored_config()
-        machine, _ = _choose_machine(loaded, will_train)
+        machine, _ = choose_machine(loaded, will_train)
     config, inputs = loaded.config, read_inputs(loaded, scratch, will_train)
     with placed_refusals(loaded):
         planner = plan_verl if uses_verl else plan_embedded
@@ -68,7 +68,7 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
     return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
 
 
-def _choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, bool]:
+def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, bool]:
     """The machine to plan for, and whether the backend is verl."""
     worker, refuse = loaded.config.worker, loaded.origins.refuse
     here = this_machine(worker.gpus)

@@ -4,6 +4,7 @@ import sys
 
 from flash.runs.child import run_supervised
 from flash.runs.events import Events
+from flash.training.handover import await_job
 from flash.training.job import Job
 from flash.training.loop import train
 
@@ -16,5 +17,5 @@ def work(job: Job, events: Events) -> None:
 
 
 if __name__ == "__main__":
-    job = Job.load(sys.argv[1])
+    job = await_job(sys.argv[1], ["flash.backends.embedded.backend"])
     run_supervised(lambda events: work(job, events), job.run)

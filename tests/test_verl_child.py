@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from flash.backends.launch import launch_for
+from flash.runs.jsonl import Follower
 from flash.runs.supervisor import Launch, supervise
 from flash.workers.inputs import scratch_folder
 from tests import tiny
@@ -40,6 +41,8 @@ def run_on_cpu(job):
             "CUDA_VISIBLE_DEVICES": "0,1",
         }
         supervise(Launch(command, environment), job.run, note_processes)
+    events = Follower(job.run.events_file).read()
+    assert not [e for e in events if "instead of packing" in str(e) or "without fused" in str(e)]
     assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     return list(started.values())
 
@@ -62,15 +65,18 @@ def steps_of(job):
     return steps
 
 
-def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, project):
+@pytest.mark.parametrize(
+    "pin", ["merge_adapter=true", "merge_adapter=false", "single_process=false"]
+)
+def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, project, pin):
     model = tiny.save_model(project / "a b,c='d' ${é}")
     settings = (f"model={model}", "engine.offload_trainer=true", "grpo.kl_coef=0.01")
-    job = verl_job(make_job, "grpo", 1, *settings)
+    job = verl_job(make_job, "grpo", 1, *settings, f"engine.{pin}")
 
     processes = run_on_cpu(job)
 
     assert all(line["grad_norm"] > 0 and line["rollout_kl"] < 0.002 for line in steps_of(job))
-    assert any("raylet" in command for command in processes)
+    assert any("raylet" in command for command in processes) == (pin == "single_process=false")
     assert not any("dashboard/dashboard.py" in command for command in processes)
 
 

@@ -215,6 +215,12 @@ class EngineConfig(Section):
     """Recompute activations in the backward pass to save memory."""
     packing: bool | None = None
     """Join sequences end to end in the update, instead of padding them."""
+    fused_layers: bool | None = None
+    """Use fused forms of the adapter, norms, rotary positions, gates and loss in the update."""
+    single_process: bool | None = None
+    """Keep the trainer and the engine in one process, without Ray. Needs one GPU."""
+    merge_adapter: bool | None = None
+    """Add the adapter into the engine's weights, instead of applying it beside them."""
     max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] | None = None
     """The rank that the engine reserves room for."""
     enforce_eager: bool | None = None

@@ -1,6 +1,8 @@
 """A frozen base model with a trainable fp32 LoRA adapter, loaded the same way on both backends."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,7 @@ def load_base(
 class LanguageModel:
     def __init__(self, module: Any) -> None:
         self.module = module
+        self.own_attention: str = module.config._attn_implementation
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +52,16 @@ class LanguageModel:
     def autocast(self) -> torch.autocast:
         is_bf16 = self.module.get_output_embeddings().weight.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16)
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """With the model's own attention, whatever the update has put in its place."""
+        config = self.module.config
+        current, config._attn_implementation = config._attn_implementation, self.own_attention
+        try:
+            yield
+        finally:
+            config._attn_implementation = current
 
     def set_training(self, is_training: bool) -> None:
         # Visiting every module takes milliseconds, which a short step notices.

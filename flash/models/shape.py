@@ -8,8 +8,10 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from flash.errors import InputError, first_line
+from flash.models.fused.matching import calls_rotary, is_gated_mlp, is_rms_norm
 from flash.plan.facts import ModelShape
 
+_FUSED = (is_rms_norm, is_gated_mlp, calls_rotary)
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention"}
 
 
@@ -72,6 +74,8 @@ def read_shape(skeleton: Any, name: str) -> ModelShape:
         experts=experts,
         has_vision=hasattr(skeleton.config, "vision_config"),
         packable=set(kinds) <= _PLAIN_ATTENTION and _takes_other_attention(skeleton, config),
+        fusable=not experts and all(any(map(test, skeleton.modules())) for test in _FUSED),
+        has_qk_norm=any(name.endswith(".q_norm") for name, _ in skeleton.named_modules()),
     )
 
 

@@ -95,6 +95,7 @@ def plan_embedded(model: ModelShape, load: Workload, machine: Machine, pins: Eng
         "micro_batch_tokens": Setting(tokens, "as many as fit and keep the device busy"),
         "gradient_checkpointing": rules.gradient_checkpointing(checkpointing),
         "packing": Setting(False, "the reference path pads, and uses the model's own attention"),
+        "fused_layers": Setting(False, "the reference path runs the model's own layers"),
         "agent_loop_workers": rules.agent_loop_workers(load, machine),
     }
     return Plan(

@@ -28,6 +28,9 @@ class ModelShape:
     has_vision: bool = False
     packable: bool = True
     """Whether attention is the only way for one token to reach another."""
+    fusable: bool = False
+    """Whether its norms, rotary positions and feed-forward layers all have fused forms."""
+    has_qk_norm: bool = False
 
     @property
     def recurrent_layers(self) -> int:
@@ -51,6 +54,7 @@ class Workload:
     has_images: bool = False
     teacher: ModelShape | None = None
     """One that shares the student's devices."""
+    mean_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.prompts_per_step < 1 or self.group_size < 1:

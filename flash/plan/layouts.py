@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # Under this, a pass is too small to keep a GPU busy, and checkpointing a larger one is faster.
 WORTHWHILE_MICRO_BATCH = 2048
+USUAL_SPREAD = 1.2
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Problem:
     gpu: Gpu
     gpus: int
     pins: EngineConfig
+
+    @property
+    def is_single_process(self) -> bool:
+        return self.gpus == 1 and self.pins.single_process is not False
 
     def solve(self) -> Layout | None:
         """The first layout that generates a whole step at once, or else the one that is nearest."""
@@ -84,18 +89,20 @@ class Problem:
         return ceil(whole / min(layout.tensor_parallel, model.kv_heads))
 
     def engine_bytes(self, layout: Layout) -> int:
-        return CUDA_PROCESS + sum(self._engine_parts(layout).values())
+        context = self._engine_has_own_process * CUDA_PROCESS
+        return context + sum(self._engine_parts(layout).values())
 
     def estimate(self, layout: Layout) -> Memory:
         model, load = self.model, self.load
         frozen = {"trainer_weights": self._frozen_weights(model, layout)}
         if load.teacher:
             frozen["teacher_weights"] = self._frozen_weights(load.teacher, layout)
-        passes = memory.pass_memory(model, load, layout.micro_batch_tokens, layout.checkpointing)
+        tokens, fused = layout.micro_batch_tokens, self.pins.fused_layers is not False
+        passes = memory.pass_memory(model, load, tokens, layout.checkpointing, fused=fused)
         parts = (self._engine_parts(layout) if load.generates else {}) | frozen
         parts["adapter_and_optimizer"] = memory.adapter_state(load)
         parts["activations"] = passes
-        parts["cuda_contexts"] = (1 + load.generates) * CUDA_PROCESS
+        parts["cuda_contexts"] = (1 + self._engine_has_own_process) * CUDA_PROCESS
         update = sum(parts.values())
         generation = update if load.generates else 0
         if layout.sleep:
@@ -108,8 +115,18 @@ class Problem:
     def useful_micro_batch(self) -> int:
         """Past this a pass gets no faster per token. Narrow models need more tokens for that."""
         saturating = min(32_768, max(8192, (1 << 25) // self.model.hidden_size))
-        step = ceil(self.load.sequences_per_step / self.gpus) * self.load.sequence_tokens
-        return max(self.load.sequence_tokens, min(step, saturating))
+        load = self.load
+        sequences = ceil(load.sequences_per_step / self.gpus)
+        step = sequences * load.sequence_tokens
+        if load.mean_prompt_tokens and self.model.packable and self.pins.packing is not False:
+            # The rare step that is longer than this takes two passes.
+            usual = load.mean_prompt_tokens * USUAL_SPREAD + load.completion_tokens
+            step = min(step, ceil(sequences * usual) + load.prompt_tokens)
+        return max(load.sequence_tokens, min(step, saturating))
+
+    @property
+    def _engine_has_own_process(self) -> bool:
+        return self.load.generates and not self.is_single_process
 
     def _is_permitted(self, layout: Layout) -> bool:
         if not self.load.generates:
@@ -166,7 +183,8 @@ class Problem:
             return True
         engine = self.engine_bytes(layout)
         trainer = estimate.generation - engine - (not layout.sleep) * estimate.parts["activations"]
-        free = estimate.capacity - self.gpu.used_bytes - trainer - CUDA_PROCESS
+        free = estimate.capacity - self.gpu.used_bytes - trainer
+        free -= self._engine_has_own_process * CUDA_PROCESS
         return engine <= self.pins.gpu_memory_utilization * estimate.capacity <= free
 
     def _size(self, least: Layout) -> Layout | None:

@@ -12,6 +12,10 @@ CUDA_PROCESS = int(0.9 * GIB)
 KV_BLOCK_TOKENS = 16
 PREFILL_TOKENS = 8192
 LOGITS_PER_CHUNK = 1 << 27
+# The fused loss keeps 6 bytes for each logit, where the plain one keeps 16.
+FUSED_LOGITS_PER_CHUNK = LOGITS_PER_CHUNK * 16 // 6
+# A prompt that a pack computes once still has its keys and values copied for each sequence.
+SHARED_PROMPT_COST = 1 / 8
 GRAPH_BYTES_PER_SLOT = MIB // 2
 
 
@@ -25,10 +29,15 @@ def adapter_state(load: Workload) -> int:
 
 
 def pass_memory(
-    model: ModelShape, load: Workload, tokens: int, checkpointing: bool, width: int = BF16
+    model: ModelShape,
+    load: Workload,
+    tokens: int,
+    checkpointing: bool,
+    width: int = BF16,
+    fused: bool = False,
 ) -> int:
     """The student's pass, or the teacher's, which comes before it and keeps no activations."""
-    layer = _layer_activations(model, width)
+    layer = _layer_activations(model, width, fused)
     if checkpointing:
         kept = model.layers * width * model.hidden_size + 2 * layer
     else:
@@ -40,10 +49,13 @@ def pass_memory(
     return max(student, teacher)
 
 
-def _layer_activations(model: ModelShape, width: int) -> int:
+def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> int:
     """What the backward pass needs kept, for one token in one layer."""
     query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
     size = width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
+    if fused and model.fusable:
+        attention = 2 * (query + kv) + model.has_qk_norm * (query + kv)
+        size = width * (4 * model.hidden_size + attention + 3 * model.mlp_width)
     # Without fused kernels, a chunked recurrence keeps several fp32 states every 64 tokens.
     return size + model.state_bytes_per_layer // 8
 

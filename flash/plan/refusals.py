@@ -68,6 +68,11 @@ def check_verl_pins(problem: Problem) -> None:
         raise _bad_pin(pins, "offload_trainer", "it needs a sleeping engine and unsharded weights")
     if pins.shard_trainer and gpus == 1:
         raise _bad_pin(pins, "shard_trainer", "there is only one GPU")
+    if pins.single_process and gpus > 1:
+        raise _bad_pin(pins, "single_process", rules.single_process(gpus).reason)
+    merging = rules.merge_adapter(model, problem.is_single_process)
+    if pins.merge_adapter and not merging.value:
+        raise _bad_pin(pins, "merge_adapter", merging.reason)
     if not rules.splits_evenly(model, gpus, pins.tensor_parallel_size or 1):
         reason = f"it must divide the {gpus} GPUs and the model's {model.heads} attention heads"
         raise _bad_pin(pins, "tensor_parallel_size", reason)

@@ -107,6 +107,20 @@ def packing(model: ModelShape) -> Setting[bool]:
     return Setting(False, "this model's layers could carry state from one sequence into the next")
 
 
+def single_process(gpus: int) -> Setting[bool]:
+    if gpus > 1:
+        return Setting(False, "each GPU needs a worker process, which Ray places")
+    return Setting(True, "one GPU needs no Ray, and its libraries are then imported once")
+
+
+def merge_adapter(model: ModelShape, is_single_process: bool) -> Setting[bool]:
+    if not is_single_process:
+        return Setting(False, "the engine is in another process than the trainer's weights")
+    if model.experts or not model.packable:
+        return Setting(False, "vLLM may rearrange this kind of model's weights after loading them")
+    return Setting(True, "sampling then costs no more than it does without an adapter")
+
+
 def why_no_fp8(gpu: Gpu) -> str | None:
     if gpu.capability < (8, 9):
         return f"fp8 needs compute capability 8.9, and the {gpu.name} has {gpu.capability_text}"

@@ -14,6 +14,7 @@ UPDATE_SETTINGS = {
     "micro_batch_tokens",
     "gradient_checkpointing",
     "packing",
+    "fused_layers",
 }
 _HARDWARE_RULES = {
     "enforce_eager",

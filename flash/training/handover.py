@@ -1,8 +1,10 @@
 """A backend's process may start before its job is written. It imports, and then waits."""
 
+import gc
 import select
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -12,14 +14,14 @@ POLL_SECONDS = 0.02
 
 
 def await_job(path: str, modules: Iterable[str]) -> Job:
-    for name in modules:
-        # With the job at hand, the same import happens where its failure is reported.
-        if Path(path).exists():
-            break
-        try:
+    # Collections during these imports free nothing, and take a fifth of the time.
+    gc.disable()
+    # The job's own import of the same module fails again, where that can be reported.
+    with suppress(Exception):
+        for name in modules:
             import_module(name)
-        except Exception:
-            break
+    gc.freeze()
+    gc.enable()
     while not Path(path).exists():
         # The supervisor never writes to standard input, so it is readable only once closed.
         if select.select([0], [], [], POLL_SECONDS)[0]:

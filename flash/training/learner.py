@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,11 +14,13 @@ from torch import Tensor
 from flash.models.adapted import AdaptedModel
 from flash.runs.events import Events
 from flash.training.backend import TrainSequence
+from flash.training.fusion_probe import enable_fusion
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
 from flash.training.losses import batch_loss
-from flash.training.micro_batches import MicroBatch, lay_out, split
+from flash.training.micro_batches import MicroBatch, lay_out
 from flash.training.packing_probe import enable_packing
+from flash.training.passes import split
 from flash.training.ranks import Ranks
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -34,9 +37,14 @@ class Learner:
         # The KL reference is where this run started, which after a warm start is not the base.
         self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
+        events = Events(job.run.events_file)
         if self._packing and (problem := enable_packing(model, self._scorer, job.vocab_size)):
             self._packing = False
-            Events(job.run.events_file).warn("packing", f"Padding instead of packing: {problem}")
+            events.warn("packing", f"Padding instead of packing: {problem}")
+        if job.plan["fused_layers"] and (
+            problem := enable_fusion(model, self._scorer, job.vocab_size, self._packing)
+        ):
+            events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
         if job.plan["gradient_checkpointing"]:
             model.module.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -52,6 +60,21 @@ class Learner:
         norms = [self._update(passes, tally) for passes in updates]
         means = tally.means(self._ranks)
         return means | {"loss": means["loss"] / len(updates), "grad_norm": fmean(norms)}
+
+    def rehearse(self) -> None:
+        """Makes the largest pass that the plan allows, so that a run which cannot hold it fails
+        before its first step."""
+        budget, rollout = self._job.plan["micro_batch_tokens"], self._job.config.rollout
+        length = max(part.measures.longest for part in self._job.data.splits)
+        if self._job.algorithm != "sft":
+            length += rollout.max_completion_tokens
+        count = math.ceil(budget / length)
+        rows = np.random.RandomState(0).randint(self._job.vocab_size, size=(count, budget // count))
+        sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
+        self._model.set_training(True)
+        scores = self._scorer.score(lay_out(sequences, self._packing, self._model.device))
+        scores.logprobs_T.mean().backward()
+        self._optimizer.zero_grad()
 
     @torch.no_grad()
     def measure(self, batch: list[TrainSequence]) -> dict[str, float]:

@@ -7,10 +7,12 @@ from torch import Tensor
 from flash.models.adapted import LanguageModel
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import TrainSequence
+from flash.training.fusion_probe import enable_fusion
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
-from flash.training.micro_batches import lay_out, split
+from flash.training.micro_batches import lay_out
 from flash.training.packing_probe import enable_packing
+from flash.training.passes import split
 from flash.training.ranks import Ranks
 
 
@@ -22,6 +24,8 @@ class LocalTeacher:
         self._scorer = TokenScorer(model, spec.vocab_size, 1.0)
         may_pack = job.plan["packing"] and spec.shape.packable
         self._packing = may_pack and not enable_packing(model, self._scorer, spec.vocab_size)
+        if job.plan["fused_layers"]:
+            enable_fusion(model, self._scorer, spec.vocab_size, self._packing)
 
     @torch.no_grad()
     def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from flash.errors import RunError
 from flash.models.adapted import LanguageModel
-from flash.plan.memory import LOGITS_PER_CHUNK
-from flash.training import packed_attention
+from flash.plan.memory import FUSED_LOGITS_PER_CHUNK, LOGITS_PER_CHUNK
 from flash.training.micro_batches import MicroBatch
 
 # Finite, so that an entropy's 0 x log 0 is 0.
@@ -38,12 +38,18 @@ class TokenScorer:
         self._scale = getattr(config, "logit_scale", None) or 1.0
         self._scale /= getattr(config, "logits_scaling", None) or 1.0
         self._head_is_checked = False
+        self._head_is_plain = not self._cap and self._scale == 1 and self._head.bias is None
+        self.is_fused = False
 
     def score(self, batch: MicroBatch, statistic: Statistic | None = None) -> TokenScores:
-        hidden_TH = self.hidden_states(batch)[batch.sources_T]
-        size = max(1, LOGITS_PER_CHUNK // self._head.weight.shape[0])
+        hidden_TH = self.hidden_states(batch).index_select(0, batch.sources_T)
+        if self.is_fused and self._head_is_plain and statistic is None:
+            score_chunk, logits = self._score_fused_chunk, FUSED_LOGITS_PER_CHUNK
+        else:
+            score_chunk, logits = partial(self._score_chunk, statistic=statistic), LOGITS_PER_CHUNK
+        size = max(1, logits // self._head.weight.shape[0])
         chunks = [
-            self._score_chunk(piece_TH, batch, slice(index * size, (index + 1) * size), statistic)
+            score_chunk(piece_TH, batch, slice(index * size, (index + 1) * size))
             for index, piece_TH in enumerate(hidden_TH.split(size))
         ]
         columns = ([getattr(chunk, f.name) for chunk in chunks] for f in fields(TokenScores))
@@ -59,9 +65,8 @@ class TokenScorer:
             return (inputs[0][:, -1:].detach(),)
 
         extra = {}
-        if batch.boundaries:
-            packing = packed_attention.Packing.of(batch.boundaries, batch.tokens_RW.device)
-            extra = {"position_ids": batch.positions_RW, "packing": packing}
+        if batch.packing:
+            extra = {"position_ids": batch.positions_RW, "packing": batch.packing}
         with self._head.register_forward_pre_hook(intercept), self._model.autocast():
             output = self._model.module(input_ids=batch.tokens_RW, use_cache=False, **extra)
         if not self._head_is_checked:
@@ -89,7 +94,7 @@ class TokenScorer:
             (slope_TH,) = torch.autograd.grad(
                 values_T.sum(), leaf_TH, retain_graph=statistic is not None
             )
-            return values_T.detach() + ((hidden_TH - leaf_TH.detach()).float() * slope_TH).sum(-1)
+            return _with_slope(values_T.detach(), hidden_TH, slope_TH)
 
         def chosen(values_TV: Tensor) -> Tensor:
             return values_TV.gather(-1, batch.targets_T[tokens, None])[:, 0]
@@ -106,6 +111,22 @@ class TokenScorer:
         statistic_T = attached(statistic(logprobs_TV, tokens)) if statistic else None
         return TokenScores(logprobs_T, raw_T, statistic_T)
 
+    def _score_fused_chunk(
+        self, hidden_TH: Tensor, batch: MicroBatch, tokens: slice
+    ) -> TokenScores:
+        from flash.models.fused.operations import choose_tokens
+
+        logprobs_T, raw_T, slope_TH = choose_tokens(
+            hidden_TH,
+            self._head.weight,
+            batch.targets_T[tokens],
+            self._vocab_size,
+            self._temperature,
+        )
+        if slope_TH is not None:
+            logprobs_T = _with_slope(logprobs_T, hidden_TH, slope_TH)
+        return TokenScores(logprobs_T, raw_T, None)
+
     @torch.no_grad()
     def _check_head(self, captured: list[Tensor], logits: Tensor) -> None:
         ours = self._logits(captured[0][:, -1:]).float() if len(captured) == 1 else None
@@ -115,3 +136,7 @@ class TokenScorer:
                 "does not reproduce, so its loss would be wrong. Choose another model."
             )
         self._head_is_checked = True
+
+
+def _with_slope(values_T: Tensor, hidden_TH: Tensor, slope_TH: Tensor) -> Tensor:
+    return values_T + ((hidden_TH - hidden_TH.detach()).float() * slope_TH).sum(-1)

@@ -1,8 +1,8 @@
-"""Splits a batch into passes that fit memory, and lays each out as tensors."""
+"""Lays one pass out as tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import ceil
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from flash.teachers.translation import Signal
 from flash.training.backend import TrainSequence
+from flash.training.packed_attention import Packing
+from flash.training.passes import prompt_of
+from flash.training.passes import split as split
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class MicroBatch:
 
     tokens_RW: Tensor
     positions_RW: Tensor
-    boundaries: list[int] | None
-    """Where each sequence starts and the last ends, if they are packed into one row."""
+    packing: Packing | None
+    """Set if the sequences are packed into one row."""
     sources_T: Tensor
     """For each trained token, the flat position that predicts it."""
     targets_T: Tensor
@@ -45,53 +48,16 @@ class MicroBatch:
     reference_logprobs_T: Tensor | None = None
 
 
-def split(
-    sequences: list[TrainSequence], budget: int, packing: bool, ranks: int = 1
-) -> list[list[TrainSequence]]:
-    """Groups of at most `budget` tokens, padding included."""
-    longest_first = sorted(sequences, key=lambda sequence: -len(sequence.tokens))
-    if not sequences:
-        return []
-    if packing:
-        return _even_packs(longest_first, budget, ranks)
-    most = ceil(len(sequences) / ranks)
-    groups: list[list[TrainSequence]] = []
-    while longest_first:
-        rows = min(most, max(1, budget // len(longest_first[0].tokens)))
-        groups.append(longest_first[:rows])
-        del longest_first[:rows]
-    return groups
-
-
-def _even_packs(
-    longest_first: list[TrainSequence], budget: int, ranks: int
-) -> list[list[TrainSequence]]:
-    total = sum(len(sequence.tokens) for sequence in longest_first)
-    sizes = [0] * (ranks * ceil(total / (budget * ranks)))
-    packs: list[list[TrainSequence]] = [[] for _ in sizes]
-    for sequence in longest_first:
-        emptiest = sizes.index(min(sizes))
-        if sizes[emptiest] and sizes[emptiest] + len(sequence.tokens) > budget:
-            emptiest = len(packs)
-            sizes.append(0)
-            packs.append([])
-        packs[emptiest].append(sequence)
-        sizes[emptiest] += len(sequence.tokens)
-    return [pack for pack in packs if pack]
-
-
 def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device) -> MicroBatch:
     """Padding goes on the right, where a causal model cannot see it, so it needs no mask."""
-    sizes = np.array([len(sequence.tokens) for sequence in sequences])
-    spans = sizes if packing else np.full_like(sizes, sizes.max())
-    boundaries = np.concatenate([[0], spans.cumsum()])
-    tokens = np.zeros(boundaries[-1], np.int64)
-    for start, sequence in zip(boundaries, sequences, strict=False):
-        tokens[start : start + len(sequence.tokens)] = sequence.tokens
-    positions = np.arange(len(tokens)) - boundaries[:-1].repeat(spans)
+    places, packed = _pack(sequences, device) if packing else (_pad(sequences), None)
+    size = places[-1][-1] + 1 if packing else len(places) * max(map(len, places))
+    tokens, positions = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    for place, sequence in zip(places, sequences, strict=True):
+        tokens[place], positions[place] = sequence.tokens, np.arange(len(place))
     lengths = np.array([len(sequence.trained) for sequence in sequences])
     owners = np.arange(len(sequences)).repeat(lengths)
-    trained = np.concatenate([sequence.trained for sequence in sequences]) + boundaries[owners]
+    sources = [place[s.trained - 1] for place, s in zip(places, sequences, strict=True)]
     rows = 1 if packing else len(sequences)
     sampled = [s.sampler_logprobs for s in sequences if s.sampler_logprobs is not None]
     signals = [s.teacher for s in sequences if s.teacher is not None]
@@ -103,9 +69,9 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
     return MicroBatch(
         tokens_RW=tensor(tokens).view(rows, -1),
         positions_RW=tensor(positions).view(rows, -1),
-        boundaries=boundaries.tolist() if packing else None,
-        sources_T=tensor(trained - 1),
-        targets_T=tensor(tokens[trained]),
+        packing=packed,
+        sources_T=tensor(np.concatenate(sources)),
+        targets_T=tensor(np.concatenate([s.tokens[s.trained] for s in sequences])),
         owners_T=tensor(owners),
         weights_T=tensor(np.array([s.weight for s in sequences], float)[owners]),
         advantages_T=tensor(np.array([s.advantage for s in sequences], float)[owners]),
@@ -113,6 +79,25 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
         sampler_logprobs_T=tensor(np.concatenate(sampled)) if sampled else None,
         teacher=_teacher_targets(signals, tensor) if signals else None,
     )
+
+
+def _pad(sequences: list[TrainSequence]) -> list[np.ndarray]:
+    """The flat place of each sequence's every token."""
+    width = max(len(sequence.tokens) for sequence in sequences)
+    return [row * width + np.arange(len(s.tokens)) for row, s in enumerate(sequences)]
+
+
+def _pack(sequences: list[TrainSequence], device: torch.device) -> tuple[list[np.ndarray], Packing]:
+    """As _pad, but end to end. A prompt that repeats the one before it takes no new places."""
+    places, boundaries = [], [0]
+    for prompt, family in groupby(sequences, prompt_of):
+        shared = np.arange(0)
+        for sequence in family:
+            own = boundaries[-1] + np.arange(len(sequence.tokens) - len(shared))
+            places.append(np.concatenate([shared, own]))
+            boundaries.append(boundaries[-1] + len(own))
+            shared = places[-1][: len(prompt) // sequence.tokens.itemsize]
+    return places, Packing.of(boundaries, device, places)
 
 
 def _teacher_targets(

@@ -1,9 +1,11 @@
 """Attention over sequences packed end to end, which never crosses from one into the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
@@ -15,14 +17,25 @@ NAME = "packed_sequences"
 
 @dataclass(frozen=True)
 class Packing:
+    """Each sequence has its own stretch of the row, and may also see a prompt in an earlier one."""
+
     boundaries: list[int]
     on_device: Tensor
     longest: int
+    seen: Tensor | None
+    """The places that each sequence sees, end to end. None if each sees only its own stretch."""
+    seen_boundaries: list[int]
+    seen_on_device: Tensor
 
     @classmethod
-    def of(cls, boundaries: list[int], device: torch.device) -> "Packing":
-        longest = max(end - start for start, end in pairwise(boundaries))
-        return cls(boundaries, torch.tensor(boundaries, dtype=torch.int32, device=device), longest)
+    def of(
+        cls, boundaries: list[int], device: torch.device, seen: Sequence[np.ndarray] = ()
+    ) -> "Packing":
+        ends = [0, *accumulate(map(len, seen))] if seen else boundaries
+        places = torch.from_numpy(np.concatenate(seen)).to(device) if ends != boundaries else None
+        own, whole = torch.tensor([boundaries, ends], dtype=torch.int32, device=device)
+        longest = max(end - start for start, end in pairwise(ends))
+        return cls(boundaries, own, longest, places, ends, whole)
 
 
 def packed_attention(
@@ -39,39 +52,37 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and gives [1, tokens, heads, dim], as transformers expects."""
     # Under autocast, rotary embeddings and norms can leave queries and keys in fp32.
-    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    if packing.seen is not None:
+        key, value = key.index_select(0, packing.seen), value.index_select(0, packing.seen)
     window = sliding_window if sliding_window and sliding_window < packing.longest else None
     if query.is_cuda and query.dtype == torch.bfloat16:
-        bounds, longest = packing.on_device, packing.longest
-        reach = (window - 1 if window else -1, 0)
+        # With fewer queries than keys, FlashAttention aligns the mask at their ends.
         output = varlen_attn(
             query.contiguous(),
             key.contiguous(),
             value.contiguous(),
-            *(bounds, bounds, longest, longest),
+            *(packing.on_device, packing.seen_on_device, packing.longest, packing.longest),
             scale=scaling,
-            window_size=reach,
+            window_size=(window - 1 if window else -1, 0),
         )
         assert isinstance(output, Tensor)
     else:
-        output = torch.cat(
-            [
-                _one_sequence(query[start:end], key[start:end], value[start:end], scaling, window)
-                for start, end in pairwise(packing.boundaries)
-            ]
-        )
+        own, seen = np.diff(packing.boundaries).tolist(), np.diff(packing.seen_boundaries).tolist()
+        sequences = zip(query.split(own), key.split(seen), value.split(seen), strict=True)
+        output = torch.cat([_one_sequence(*one, scaling, window) for one in sequences])
     return output[None], None
 
 
 def _one_sequence(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
-    visible = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).tril()
-    visible = visible.triu(1 - window) if window else visible
-    query, key, value = (x.transpose(0, 1) for x in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, visible, scale=scale).transpose(0, 1)
+    before = len(key) - len(query)
+    visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(before)
+    visible = visible.triu(before + 1 - window) if window else visible
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+    return output.squeeze(0).transpose(0, 1)
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -11,7 +11,7 @@ from flash.training.backend import TrainSequence
 from flash.training.logprobs import TokenScorer
 from flash.training.micro_batches import lay_out
 
-LENGTH = 24
+PROMPT, LENGTH = 8, 24
 ROUNDING = 0.1
 
 
@@ -19,26 +19,28 @@ ROUNDING = 0.1
 def enable_packing(model: LanguageModel, scorer: TokenScorer, vocab_size: int) -> str | None:
     """Returns why packing stays off, or None once it is on."""
     first, other, second = np.random.RandomState(0).randint(vocab_size, size=(3, LENGTH))
+    sibling, stranger = (np.concatenate([second[:PROMPT], r[PROMPT:]]) for r in (first, other))
 
     def states_of_last(rows: list[np.ndarray], packing: bool) -> Tensor:
-        sequences = [TrainSequence(row, np.array([1]), 0.0) for row in rows]
-        return scorer.hidden_states(lay_out(sequences, packing, model.device))[-LENGTH:].float()
+        sequences = [TrainSequence(row, np.arange(PROMPT, LENGTH), 0.0) for row in rows]
+        batch = lay_out(sequences, packing, model.device)
+        return scorer.hidden_states(batch)[batch.sources_T[PROMPT - LENGTH :]].float()
 
     def distance(a: Tensor, b: Tensor) -> float:
         return float((a - b).norm() / b.norm())
 
-    alone, own_attention = states_of_last([second], False), model.module.config._attn_implementation
+    alone = states_of_last([second], False)
     try:
         model.module.set_attn_implementation(packed_attention.NAME)
-        packed = states_of_last([first, second], True)
-        leak = distance(states_of_last([other, second], True), packed)
+        packed = states_of_last([first, sibling, second], True)
+        leak = distance(states_of_last([other, stranger, second], True), packed)
         # Experts round differently as their batch changes; a dense model must match exactly.
         is_sound = leak <= _leak_allowed(model) and distance(packed, alone) < ROUNDING
         problem = None if is_sound else "packed sequences gave other results than separate ones"
     except (RuntimeError, TypeError, ValueError) as error:
         problem = first_line(error)
     if problem:
-        model.module.set_attn_implementation(own_attention)
+        model.module.set_attn_implementation(model.own_attention)
     return problem
 
 

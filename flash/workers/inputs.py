@@ -104,7 +104,11 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
             rollout.max_completion_tokens,
         )
     workload = Workload(
-        *sizes, adapter.rank, adapter.parameters, teacher=teacher.shape if teacher else None
+        *sizes,
+        adapter.rank,
+        adapter.parameters,
+        teacher=teacher.shape if teacher else None,
+        mean_prompt_tokens=data.train.measures.tokens // data.train.measures.rows if data else None,
     )
     check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
     if teacher and their_chat and chat and data:

@@ -5,18 +5,43 @@ import peft
 import torch
 
 from flash.backends.embedded.generate import TorchSampler
+from flash.backends.verl.child.__main__ import work
 from flash.backends.verl.child.backend import VerlBackend
+from flash.backends.verl.child.lone_backend import LoneBackend
 from flash.models.adapted import LanguageModel, load_base
+from flash.models.tokenizer import load_chat
 from flash.runs.child import run_supervised
 from flash.training.job import Job
-from flash.training.loop import train
 
 
-class Replica:
-    """Like vLLM, it knows the trainer only through the adapter files it is told to load."""
+class Engine:
+    """Like vLLM, it knows the trainer only through the weights or files it is told to load."""
 
-    def __init__(self, job, chat):
-        self.job, self.chat, self.is_awake = job, chat, True
+    def __init__(self):
+        self.merges, self.is_awake = job.plan["merge_adapter"], True
+        self.chat = load_chat(job.model_folder, job.config)
+        self.base = load_base(job.model_folder, torch.float32, False)
+
+    def set_awake(self, awake):
+        self.is_awake = awake
+
+    def load_merged(self, weights):
+        assert self.is_awake and self.merges
+        return not self.base.load_state_dict(dict(weights), strict=False).unexpected_keys
+
+    def load_folder(self, folder):
+        assert self.is_awake and not self.merges
+        self.base = load_base(job.model_folder, torch.float32, False)
+        peft.PeftModel.from_pretrained(self.base, folder)
+
+    def complete(self, prompts, sampling, *_):
+        assert self.is_awake
+        return TorchSampler(LanguageModel(self.base), self.chat, 64, 0).generate(prompts, sampling)
+
+
+class Replica(Engine):
+    def __init__(self):
+        super().__init__()
         self.server_handle = SimpleNamespace(
             load_adapter=SimpleNamespace(remote=self.load_adapter),
             generate_batch=SimpleNamespace(remote=self.generate_batch),
@@ -26,30 +51,21 @@ class Replica:
         pass
 
     async def sleep(self):
-        self.is_awake = False
+        self.set_awake(False)
 
     async def wake_up(self):
-        self.is_awake = True
+        self.set_awake(True)
 
     async def load_adapter(self, folder, version):
-        assert self.is_awake
-        base = load_base(self.job.model_folder, torch.float32, False)
-        peft.PeftModel.from_pretrained(base, folder)
-        model = LanguageModel(base)
-        self.sampler, self.version = TorchSampler(model, self.chat, 64, version), version
+        self.load_folder(folder)
+        self.version = version
 
     async def generate_batch(self, prompts, sampling, version):
-        assert self.is_awake and version == self.version
-        return self.sampler.generate(prompts, sampling)
-
-
-def work(events):
-    def start(chat):
-        VerlBackend._make_replicas = lambda *_: [Replica(job, chat) for _ in range(job.plan.gpus)]
-        return VerlBackend(job, events)
-
-    train(job, start, events)
+        assert version == self.version
+        return self.complete(prompts, sampling)
 
 
 job = Job.load(sys.argv[1])
-run_supervised(work, job.run)
+VerlBackend._make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
+LoneBackend._start_server = lambda *_: Engine()
+run_supervised(lambda events: work(job, events), job.run)

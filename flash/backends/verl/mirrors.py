@@ -62,6 +62,7 @@ _ROLLOUTS = _learner_mirrors(MODEL, f"{ACTOR}.optim") | {
     "data.max_response_length": Mirror("rollout.max_completion_tokens"),
     f"{ACTOR}.ppo_max_token_len_per_gpu": Mirror("engine.micro_batch_tokens"),
     f"{ACTOR}.fsdp_config.param_offload": Mirror("engine.offload_trainer"),
+    f"{MODEL}.lora.merge": Mirror("engine.merge_adapter"),
     f"{ROLLOUT}.n": Mirror("rollout.group_size"),
     f"{ROLLOUT}.temperature": Mirror("rollout.temperature"),
     f"{ROLLOUT}.top_p": Mirror("rollout.top_p"),

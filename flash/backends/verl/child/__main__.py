@@ -1,4 +1,4 @@
-"""The verl child's first process: Ray's driver, or in SFT one rank."""
+"""The verl child's first process: the whole run on one GPU, else Ray's driver or an SFT rank."""
 
 import os
 import sys
@@ -10,26 +10,32 @@ from flash.training.handover import await_job
 from flash.training.job import Job
 from flash.training.loop import train
 
+# What torchrun or Ray would set. Port 0 is any free one.
+_LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+_LONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+
 
 def work(job: Job, events: Events) -> None:
     os.environ[EVENTS_VARIABLE] = str(job.run.events_file)
+    events.phase("starting verl")
     if job.algorithm == "sft":
-        if job.plan.gpus == 1:
-            # What torchrun would set, without its seconds of start-up. Port 0 is any free one.
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        events.phase("loading the trainer")
         from flash.backends.verl.child.sft import LoraSftTrainer
 
+        os.environ.update(_LONE_RANK if job.plan.gpus == 1 else {})
+        events.phase("loading the trainer")
         LoraSftTrainer(job).fit()
-        return
-    events.phase("starting Ray and verl")
-    from flash.backends.verl.child.backend import VerlBackend
+    elif job.plan["single_process"]:
+        from flash.backends.verl.child.lone_backend import LoneBackend
 
-    train(job, lambda _: VerlBackend(job, events), events)
+        os.environ.update(_LONE_RANK)
+        train(job, lambda chat: LoneBackend(job, events, chat), events)
+    else:
+        from flash.backends.verl.child.backend import VerlBackend
+
+        train(job, lambda _: VerlBackend(job, events), events)
 
 
 if __name__ == "__main__":
-    modules = ["sft"] if sys.argv[2] == "sft" else ["backend", "server"]
+    modules = ["sft"] if sys.argv[2] == "sft" else ["lone_backend", "lone_server"]
     job = await_job(sys.argv[1], [f"{__package__}.{name}" for name in modules])
     run_supervised(lambda events: work(job, events), job.run)

@@ -1,4 +1,4 @@
-"""Drives verl's workers and vLLM replicas for the shared training loop."""
+"""Drives verl's workers and vLLM replicas, which are Ray actors, for the shared training loop."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from flash.backends.verl.child import cluster
 from flash.backends.verl.child.config import load_config
+from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
 from flash.runs.events import Events
 from flash.teachers.scoring import Request, Scored
@@ -26,8 +27,7 @@ class VerlBackend:
         self._sleeps = job.plan["engine_mode"] == "sleep"
         self._exchange = job.scratch / "adapter"
         self._version, self._engines_are_awake = 0, True
-        rollout = job.config.rollout
-        self._wave = max(rollout.prompts_per_step * rollout.group_size, job.plan["max_num_seqs"])
+        self._job = job
         self._workers = cluster.start_workers(job, config, LoraWorker)
         self._replicas = self._make_replicas(config)
         events.phase("loading the trainer and vLLM")
@@ -38,16 +38,16 @@ class VerlBackend:
             self._wait(engines)
         else:
             self._wait([*engines, self._load_trainer()])
+        events.phase("trying the largest pass")
+        self._set_engines_awake(False)
+        self._workers.rehearse()
         self._workers.export_adapter(self._exchange)
         self._sync()
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         self._set_engines_awake(True)
-        # An evaluation goes in waves: each prompt admitted mid-way costs a pass with no graph.
-        waves = (
-            prompts[start : start + self._wave] for start in range(0, len(prompts), self._wave)
-        )
-        return [generated for wave in waves for generated in self._generate_wave(wave, sampling)]
+        pieces = waves(self._job, prompts)
+        return [generated for wave in pieces for generated in self._generate_wave(wave, sampling)]
 
     def _generate_wave(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         # Whole runs of neighbours, so that a group's prompt is computed on one replica.

@@ -17,6 +17,33 @@ from flash.backends.verl.child.vllm_worker import LoraLoader, lora_request
 from flash.errors import RunError
 from flash.training.backend import Generated, Sampling
 
+USAGE = UsageContext.OPENAI_API_SERVER
+
+
+def sampling_params(sampling: Sampling) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=sampling.max_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
+        stop=sampling.stop,
+        stop_token_ids=sampling.end_tokens,
+        detokenize=bool(sampling.stop),
+        logprobs=0,
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def check_adapter_swap(unused_by_worker: list[list[str]], forgot_prompts: bool) -> None:
+    if any(unused_by_worker):
+        raise RunError(
+            f"vLLM has no place for the adapter's {max(unused_by_worker)[0]}, and would sample "
+            "without it. Leave that layer out of lora.targets."
+        )
+    if not forgot_prompts:
+        raise RunError("vLLM kept cached prompts that the previous adapter had computed.")
+
 
 class LoraServer(vLLMHttpServer):
     _adapter_version: int | None = None
@@ -32,27 +59,22 @@ class LoraServer(vLLMHttpServer):
 
     async def run_server(self, args: argparse.Namespace) -> None:
         """Starts the engine alone. verl would add an HTTP API, open to the network, unused."""
-        # verl overwrites this one with its own choice.
-        args.max_lora_rank = self.config.engine_kwargs["vllm"]["max_lora_rank"]
-        usage = UsageContext.OPENAI_API_SERVER
-        config = AsyncEngineArgs.from_cli_args(args).create_engine_config(usage_context=usage)
         self.engine = AsyncLLM.from_vllm_config(
-            config, usage_context=usage, disable_log_stats=args.disable_log_stats
+            self.engine_config(args), usage_context=USAGE, disable_log_stats=args.disable_log_stats
         )
         vocab_size = len(self.model_config.tokenizer)
         await self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
         self._server_port = 0
 
+    def engine_config(self, args: argparse.Namespace) -> Any:
+        # verl overwrites this one with its own choice.
+        args.max_lora_rank = self.config.engine_kwargs["vllm"]["max_lora_rank"]
+        return AsyncEngineArgs.from_cli_args(args).create_engine_config(usage_context=USAGE)
+
     async def load_adapter(self, folder: str, version: int) -> None:
         self._adapter_version = None
         unused = await self.engine.collective_rpc("replace_adapter", args=(folder,))
-        if any(unused):
-            raise RunError(
-                f"vLLM has no place for the adapter's {max(unused)[0]}, and would sample without "
-                "it. Leave that layer out of lora.targets."
-            )
-        if not await self.engine.reset_prefix_cache():
-            raise RunError("vLLM kept cached prompts that the previous adapter had computed.")
+        check_adapter_swap(unused, await self.engine.reset_prefix_cache())
         self._lora, self._adapter_version = lora_request(folder), version
 
     async def generate_batch(
@@ -60,18 +82,7 @@ class LoraServer(vLLMHttpServer):
     ) -> list[Generated]:
         if version != self._adapter_version:
             raise RunError(f"vLLM holds adapter {self._adapter_version} instead of {version}.")
-        params = SamplingParams(
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k or 0,
-            stop=sampling.stop,
-            stop_token_ids=sampling.end_tokens,
-            detokenize=bool(sampling.stop),
-            logprobs=0,
-            flat_logprobs=True,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
+        params = sampling_params(sampling)
         return await asyncio.gather(*(self._generate_one(prompt, params) for prompt in prompts))
 
     async def _generate_one(self, prompt: list[int], params: SamplingParams) -> Generated:

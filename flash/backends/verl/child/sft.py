@@ -30,6 +30,7 @@ class LoraSftTrainer(SFTTrainer):
         self._build_engine()
         self.engine.job = job
         self.training_client.reset()
+        self.engine.learner.rehearse()
 
     def fit(self) -> None:
         if self.rank == 0:

@@ -26,26 +26,31 @@ class LoraWorker(ActorRolloutRefWorker):
         initialize_global_process_group_ray(timeout_second=self.config.nccl_timeout)
         worker = TrainingWorker(config)
         assert isinstance(worker.engine, LoraEngine)
-        self._engine = worker.engine
-        self._engine.job = self._job
+        self.engine = worker.engine
+        self.engine.job = self._job
         return worker
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
-        with self._engine.on_device():
-            return self._engine.learner.update(batches, learning_rate)
+        with self.engine.on_device():
+            return self.engine.learner.update(batches, learning_rate)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def rehearse(self) -> None:
+        with self.engine.on_device():
+            self.engine.learner.rehearse()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
-        with self._engine.on_device():
-            return self._engine.teacher.score(requests, top_k)
+        with self.engine.on_device():
+            return self.engine.teacher.score(requests, top_k)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def export_adapter(self, folder: Path) -> None:
         if self.rank == 0:
-            self._engine.model.save(folder, torch.bfloat16)
+            self.engine.model.save(folder, torch.bfloat16)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save(self, folder: Path) -> None:
         if self.rank == 0:
-            self._engine.learner.save(folder)
+            self.engine.learner.save(folder)

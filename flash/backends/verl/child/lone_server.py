@@ -1,0 +1,112 @@
+"""verl's vLLM server, with its engine in the trainer's own process."""
+
+import argparse
+import asyncio
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from omegaconf import DictConfig
+from torch import Tensor
+from verl.utils.device import set_expandable_segments
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import ModelRegistry
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.executor import Executor
+
+from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sampling_params
+from flash.backends.verl.child.vllm_worker import lora_request
+from flash.errors import RunError
+from flash.training.backend import Generated, Sampling
+
+
+class LoneServer(LoraServer):
+    """verl still derives the engine's arguments. No Ray actor, socket or second import of vLLM
+    stands between the loop and the engine's core."""
+
+    def __init__(self, config: DictConfig, model_config: DictConfig) -> None:
+        # Not verl's constructor, which starts Ray.
+        self.config, self.model_config = self._init_config(config), model_config
+        self._validate_configs()
+        self.replica_rank, self.node_rank, self.nnodes = 0, 0, 1
+        self._disaggregation_role = "null"
+        self.profiler_controller = SimpleNamespace(check_enable=bool)
+        self._adapter: LoRARequest | None = None
+        self._requests = 0
+        # The sleep allocator rejects them.
+        set_expandable_segments(not self.config.enable_sleep_mode)
+        asyncio.run(self.launch_server())
+        set_expandable_segments(True)
+
+    async def run_server(self, args: argparse.Namespace) -> None:
+        # Merged weights reach only an unquantized engine in this process.
+        is_reachable = not args.quantization and args.distributed_executor_backend == "uni"
+        self.merges = is_reachable and not args.enable_lora
+        args.enable_lora = not self.merges
+        for name in self.model_config.hf_config.architectures or ():
+            # vLLM would import itself in another process, just to look at the class.
+            if name in ModelRegistry.models:
+                ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        config = self.engine_config(args)
+        self.engine = LLMEngine(config, Executor.get_class(config), not args.disable_log_stats)
+        vocab_size = len(self.model_config.tokenizer)
+        self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
+
+    def load_merged(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
+        """Returns whether vLLM had a place for any."""
+        loaded = self.engine.model_executor.driver_worker.get_model().load_weights(weights)
+        check_adapter_swap([], self.engine.reset_prefix_cache())
+        return bool(loaded)
+
+    def load_folder(self, folder: str) -> None:
+        unused = self.engine.collective_rpc("replace_adapter", args=(folder,))
+        check_adapter_swap(unused, self.engine.reset_prefix_cache())
+        self._adapter = lora_request(folder)
+
+    def set_awake(self, awake: bool) -> None:
+        if awake:
+            self.engine.wake_up()
+        else:
+            self.engine.sleep(level=1)
+
+    def complete(
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        has_stopped: Callable[[list[int]], bool],
+    ) -> list[Generated]:
+        """Steps the engine's core. vLLM's output processor would add a third to each step of a
+        small model, to build objects that nothing here reads."""
+        if not (self.merges or self._adapter):
+            raise RunError("vLLM holds no adapter, and would sample from the base model.")
+        outputs, core = [Generated([], []) for _ in prompts], self.engine.engine_core
+        live = {self._submit(prompt, sampling): index for index, prompt in enumerate(prompts)}
+        # The core still has work after the last token: a step in flight, and slots to free.
+        while live or core.engine_core.batch_queue or core.engine_core.scheduler.has_requests():
+            for news in core.get_output().outputs:
+                output = outputs[live[news.request_id]]
+                if news.new_token_ids:
+                    output.tokens.extend(news.new_token_ids)
+                    output.logprobs.extend(news.new_logprobs.logprobs[:, 0].tolist())
+                if news.finish_reason is None:
+                    if not (sampling.stop and has_stopped(output.tokens)):
+                        continue
+                    core.abort_requests([news.request_id])
+                elif news.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
+                    raise RunError(f"vLLM gave up on a completion ({news.finish_reason}).")
+                del live[news.request_id]
+        return outputs
+
+    def _submit(self, prompt: list[int], sampling: Sampling) -> str:
+        self._requests += 1
+        request: Any = self.engine.input_processor.process_inputs(
+            str(self._requests),
+            tokens_input(prompt),
+            sampling_params(sampling),
+            self.engine.get_supported_tasks(),
+            lora_request=self._adapter,
+        )
+        self.engine.engine_core.add_request(request)
+        return str(request.request_id)

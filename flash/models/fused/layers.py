@@ -1,0 +1,77 @@
+"""Gives a model's modules their fused forms."""
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, MethodType
+from typing import Any
+
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from transformers.models.llama import modeling_llama as llama
+
+from flash.models.fused.lora import lora_forward
+from flash.models.fused.matching import ROTARY, calls_rotary, is_gated_mlp, is_rms_norm
+
+Forward = Callable[..., Any]
+
+
+def fuse(model: nn.Module, with_kernels: bool) -> list[nn.Module]:
+    """Returns the modules that it changed. Without Triton's kernels, those are the adapter's."""
+    changed = []
+    for module in model.modules():
+        forward = lora_forward if _is_plain_lora(module) else None
+        if with_kernels:
+            forward = forward or _kernel_forward(module)
+        if forward and "forward" not in vars(module):
+            module.forward = MethodType(forward, module)
+            changed.append(module)
+    return changed
+
+
+def unfuse(modules: list[nn.Module]) -> None:
+    for module in modules:
+        del module.forward
+
+
+def _is_plain_lora(module: Any) -> bool:
+    return type(module) is LoraLinear and type(module.base_layer) is nn.Linear
+
+
+def _kernel_forward(module: Any) -> Forward | None:
+    if is_rms_norm(module):
+        return _norm_forward
+    if is_gated_mlp(module):
+        return _mlp_forward
+    return _with_fused_rotary(type(module).forward) if calls_rotary(module) else None
+
+
+@cache
+def _with_fused_rotary(forward: Any) -> Forward:
+    """A copy of an attention layer's forward, in which one global name means another function."""
+    names = forward.__globals__ | {ROTARY: _rotary}
+    copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+@cache
+def _operations() -> Any:
+    # Triton is absent from machines that cannot run it.
+    from flash.models.fused import operations
+
+    return operations
+
+
+def _norm_forward(norm: Any, hidden_states: Tensor) -> Any:
+    return _operations().RmsNorm.apply(hidden_states, norm.weight, norm.variance_epsilon)
+
+
+def _mlp_forward(mlp: Any, x: Tensor) -> Any:
+    return mlp.down_proj(_operations().Gate.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+    if unsqueeze_dim != 1 or cos.shape[1:] != q.shape[2:] or cos.shape[1:] != k.shape[2:]:
+        return llama.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim)
+    rotate = _operations().Rotate.apply
+    return tuple(rotate(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))

@@ -1,0 +1,97 @@
+"""The Triton kernels as differentiable functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from flash.models.fused import kernels
+from flash.models.fused.lora import fp32_product
+
+BLOCK = 4096
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        values, ctx.epsilon = values.contiguous(), epsilon
+        ctx.save_for_backward(values, weight)
+        return _rms_norm(values, weight, epsilon, None)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        values, weight = ctx.saved_tensors
+        return _rms_norm(values, weight, ctx.epsilon, slope.contiguous()), None, None
+
+
+def _rms_norm(values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | None) -> Tensor:
+    out, width = torch.empty_like(values), values.shape[-1]
+    rows, columns = values.numel() // width, next_power_of_2(width)
+    at_once, is_backward = max(1, BLOCK // columns), slope is not None
+    tensors = (values, weight, slope if is_backward else values, out)
+    kernels.rms_norm[(cdiv(rows, at_once),)](
+        *tensors, rows, epsilon, width, columns, at_once, is_backward, num_warps=8
+    )
+    return out
+
+
+class Rotate(torch.autograd.Function):
+    """Rotary positions, for [rows, tokens, heads, dim] and angles of [rows or 1, tokens, dim]."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = (cos.contiguous(), sin.contiguous())
+        return _rotate(values, ctx.angles, is_backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        return _rotate(slope, ctx.angles, is_backward=True), None, None
+
+
+def _rotate(values: Tensor, angles: tuple[Tensor, Tensor], is_backward: bool) -> Tensor:
+    values = values.contiguous()
+    out, (heads, width) = torch.empty_like(values), values.shape[-2:]
+    rows, columns = values.numel() // width, next_power_of_2(width // 2)
+    at_once = max(1, BLOCK // (4 * columns))
+    sizes = (rows, angles[0].numel() // width, heads, width // 2, columns, at_once)
+    kernels.rotate[(cdiv(rows, at_once),)](values, *angles, out, *sizes, is_backward)
+    return out
+
+
+class Gate(torch.autograd.Function):
+    """silu(gates) * values."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, values: Tensor) -> Tensor:
+        gates, values = gates.contiguous(), values.contiguous()
+        ctx.save_for_backward(gates, values)
+        out, size = torch.empty_like(gates), gates.numel()
+        kernels.gate[(cdiv(size, BLOCK),)](gates, values, out, size, BLOCK, num_warps=8)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor]:
+        gates, values = ctx.saved_tensors
+        slopes, size = (torch.empty_like(gates), torch.empty_like(values)), gates.numel()
+        kernels.gate_backward[(cdiv(size, BLOCK),)](
+            gates, values, slope.contiguous(), *slopes, size, BLOCK, num_warps=8
+        )
+        return slopes
+
+
+def choose_tokens(
+    hidden_TH: Tensor, head_VH: Tensor, targets_T: Tensor, vocab_size: int, temperature: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The targets' log-probabilities at `temperature` and at 1, and the slope of the first in the
+    hidden state, if that has a gradient. Logits stay in fp32: bfloat16 holds them only to 0.1."""
+    wants_slopes, rows, width = hidden_TH.requires_grad, len(hidden_TH), len(head_VH)
+    logits_TV = fp32_product(hidden_TH.detach().to(head_VH.dtype), head_VH.T)
+    logprobs_T, raw_T = logits_TV.new_empty(rows), logits_TV.new_empty(rows)
+    slopes_TV = head_VH.new_empty(logits_TV.shape if wants_slopes else 1)
+    kernels.choose_token[(rows,)](
+        *(logits_TV, targets_T, logprobs_T, raw_T, slopes_TV, 1 / temperature),
+        *(width, vocab_size, 2 * BLOCK, temperature != 1, wants_slopes),
+        num_warps=16,
+    )
+    return logprobs_T, raw_T, slopes_TV @ head_VH if wants_slopes else None

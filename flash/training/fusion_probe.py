@@ -1,0 +1,60 @@
+"""Turns fused layers on only after seeing, on this model and device, that they change nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flash.errors import first_line
+from flash.models.adapted import LanguageModel
+from flash.models.fused.layers import fuse, unfuse
+from flash.training.backend import TrainSequence
+from flash.training.logprobs import TokenScorer
+from flash.training.micro_batches import lay_out
+
+LENGTH = 48
+# bfloat16 alone, over so few tokens, can take the two this far apart.
+LEAST_COSINE = 0.9
+NORM_TOLERANCE = 0.15
+
+
+def enable_fusion(
+    model: LanguageModel, scorer: TokenScorer, vocab_size: int, packing: bool
+) -> str | None:
+    """Returns why the layers stay as they were, or None once they are fused."""
+    rows = np.random.RandomState(0).randint(vocab_size, size=(2, LENGTH))
+    sequences = [TrainSequence(row, np.arange(1, LENGTH), 1.0) for row in rows]
+    batch = lay_out(sequences, packing, model.device)
+    weights = [weight for weight in model.module.parameters() if weight.requires_grad]
+
+    def outcome() -> Tensor:
+        """The adapter's gradient. A teacher has none, and gives its log-probabilities."""
+        logprobs_T = scorer.score(batch).logprobs_T
+        if not weights:
+            return logprobs_T - logprobs_T.mean()
+        logprobs_T.mean().backward()
+        flat = torch.cat([w.grad.flatten() for w in weights if w.grad is not None])
+        model.module.zero_grad()
+        return flat
+
+    expected, with_kernels = outcome(), model.device.type == "cuda"
+    changed = fuse(model.module, with_kernels)
+    scorer.is_fused = with_kernels
+    try:
+        problem = _difference(outcome(), expected)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton and its C compiler have errors of their own.
+        problem = first_line(error)
+        model.module.zero_grad()
+    if problem:
+        unfuse(changed)
+        scorer.is_fused = False
+    return problem
+
+
+def _difference(found: Tensor, expected: Tensor) -> str | None:
+    cosine = float(torch.cosine_similarity(found, expected, 0))
+    ratio = float(found.norm() / expected.norm())
+    if cosine >= LEAST_COSINE and abs(ratio - 1) <= NORM_TOLERANCE:
+        return None
+    return f"their result had a cosine of {cosine:.2f} to the plain one, and {ratio:.2f} its norm"

@@ -8,7 +8,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
 SEED ?= 0
 
-.PHONY: install quickstart test lint docs pins
+.PHONY: install quickstart test gpu-test lint docs pins
 
 install: .venv/.$(PINS)
 
@@ -18,6 +18,9 @@ quickstart: install
 
 test: install .venv/.dev
 	$(BIN)/pytest
+
+gpu-test: install .venv/.dev
+	$(BIN)/pytest -s benchmarks --gsm8k=$(GSM8K)
 
 lint: install .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Chooses the backend and the machine to plan for, and makes the plan."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class PlannedRun:
             "overrides": self.overrides,
             "data": inputs.data.as_json() if inputs.data else None,
             "model": vars(inputs.shape),
+            "workload": asdict(inputs.workload),
             "teacher": vars(inputs.workload.teacher) if inputs.workload.teacher else None,
             "adapter": vars(inputs.adapter),
             "warnings": self.warnings,

@@ -11,8 +11,8 @@ from flash.training.job import Job
 from flash.training.loop import train
 
 # What torchrun or Ray would set. Port 0 is any free one.
-_LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-_LONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+LONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 def work(job: Job, events: Events) -> None:
@@ -21,13 +21,13 @@ def work(job: Job, events: Events) -> None:
     if job.algorithm == "sft":
         from flash.backends.verl.child.sft import LoraSftTrainer
 
-        os.environ.update(_LONE_RANK if job.plan.gpus == 1 else {})
+        os.environ.update(LONE_RANK if job.plan.gpus == 1 else {})
         events.phase("loading the trainer")
         LoraSftTrainer(job).fit()
     elif job.plan["single_process"]:
         from flash.backends.verl.child.lone_backend import LoneBackend
 
-        os.environ.update(_LONE_RANK)
+        os.environ.update(LONE_RANK)
         train(job, lambda chat: LoneBackend(job, events, chat), events)
     else:
         from flash.backends.verl.child.backend import VerlBackend

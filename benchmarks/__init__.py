@@ -1,0 +1,1 @@
+"""Measurements. docs/performance.md gives the commands, the method and the results."""

@@ -1,0 +1,90 @@
+"""Runs a trainer, and watches its clock and its GPU memory from outside."""
+
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks.workloads import ROOT
+from flash.runs.jsonl import Follower, Record
+from flash.runs.processes import ProcessFamily
+
+POLL_SECONDS = 0.05
+LIMIT_SECONDS = 1800
+
+
+@dataclass
+class Watched:
+    steps: list[Record] = field(default_factory=list)
+    first_step_seconds: float | None = None
+    peak_mib: int = 0
+
+
+def watch(
+    command: list[str],
+    environment: dict[str, str],
+    log_file: Path,
+    steps_file: Path,
+    steps: int,
+    counts_leader: bool = True,
+) -> Watched:
+    """Ends the trainer after its last step."""
+    watched, follower, started = Watched(), Follower(steps_file), time.monotonic()
+    with log_file.open("wb") as log:
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=os.environ | environment,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    family = ProcessFamily(process.pid)
+    try:
+        with _sampling_memory(process.pid, counts_leader, watched):
+            has_ended = False
+            while len(watched.steps) < steps and not has_ended:
+                time.sleep(POLL_SECONDS)
+                has_ended = process.poll() is not None or time.monotonic() - started > LIMIT_SECONDS
+                watched.steps += follower.read()
+                if watched.steps and watched.first_step_seconds is None:
+                    watched.first_step_seconds = time.monotonic() - started
+    finally:
+        family.end()
+        process.wait()
+    return watched
+
+
+@contextmanager
+def _sampling_memory(leader: int, counts_leader: bool, watched: Watched) -> Iterator[None]:
+    """What the driver charges to a process and its descendants, every 100 ms, in MiB."""
+    query = "--query-compute-apps=timestamp,pid,used_memory"
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits", "--loop-ms=100"]
+
+    def follow(lines: Iterator[str]) -> None:
+        moment, seen = "", {}
+        for line in lines:
+            with suppress(ValueError, psutil.Error):
+                stamp, pid, mib = line.split(",")
+                process = psutil.Process(int(pid))
+                lineage = [process] * counts_leader + process.parents()
+                if leader in (one.pid for one in lineage):
+                    # The rows of one sample can differ in their last digit.
+                    moment, seen = stamp[:-2], seen if stamp[:-2] == moment else {}
+                    seen[pid] = int(mib)
+                    watched.peak_mib = max(watched.peak_mib, sum(seen.values()))
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sampler:
+        reader = threading.Thread(target=follow, args=(sampler.stdout,))
+        reader.start()
+        try:
+            yield
+        finally:
+            sampler.terminate()
+            reader.join()

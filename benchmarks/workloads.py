@@ -1,0 +1,97 @@
+"""The work that every trainer is given."""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flash.data.order import rows_for_step
+
+ROOT = Path(__file__).parents[1]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_PROMPT = 'Solve the problem step by step. End with "The answer is N."'
+VARIED_REWARD = ROOT / "benchmarks" / "varied_reward.py"
+SHAPED_REWARD = ROOT / "examples" / "gsm8k" / "environment.py"
+MAX_PROMPT_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    """'small', or a shape in random_model.py."""
+    prompts: int
+    completion_tokens: int
+    rows_a_pass: int
+    """For trainers that are told this. The most that fit, as a power of two."""
+    steps: int
+    group_size: int = 8
+    reward: Path = VARIED_REWARD
+    # So low that lengths stay as they are, and every side keeps doing the same work.
+    learning_rate: float = 1e-6
+
+
+TASKS = {"small": Task("small", 16, 256, 128, 8), "real": Task("dense-4b", 8, 1024, 4, 4)}
+LEARNING = Task("small", 16, 256, 128, 30, reward=SHAPED_REWARD, learning_rate=2e-4)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where the data and the models are, and a folder to work in."""
+
+    gsm8k: Path
+    small_model: str
+    folder: Path
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+        parser.add_argument("--small-model", default=SMALL_MODEL)
+        parser.add_argument("--folder", type=Path, default=ROOT / "runs" / "benchmarks")
+
+    @classmethod
+    def of(cls, options: argparse.Namespace) -> "Bench":
+        return cls(options.gsm8k.absolute(), options.small_model, options.folder.absolute())
+
+    def model(self, name: str) -> str:
+        if name == "small":
+            return self.small_model
+        folder = self.folder / name
+        if not (folder / "tokenizer_config.json").exists():
+            maker = [sys.executable, "-m", "benchmarks.random_model"]
+            subprocess.run([*maker, name, folder, self.small_model], check=True, cwd=ROOT)
+        return str(folder)
+
+    def flash_config(self, task: Task, output: Path) -> dict[str, Any]:
+        """A plain config: nothing under 'engine' is pinned."""
+        return {
+            "model": self.model(task.model),
+            "data": {"train": str(self.gsm8k), "system_prompt": SYSTEM_PROMPT},
+            "environment": str(task.reward),
+            "train": {"steps": task.steps, "learning_rate": task.learning_rate, "save_every": 0},
+            "rollout": {
+                "prompts_per_step": task.prompts,
+                "group_size": task.group_size,
+                "max_prompt_tokens": MAX_PROMPT_TOKENS,
+                "max_completion_tokens": task.completion_tokens,
+            },
+            "output": str(output),
+        }
+
+    def write_task(self, task: Task, folder: Path) -> Path:
+        """One file for any side: Flash's config, and the rows in the order Flash takes them."""
+        rows = [json.loads(line) for line in self.gsm8k.read_bytes().splitlines()]
+        steps = range(1, task.steps + 1)
+        taken = [rows[i] for s in steps for i in rows_for_step(s, len(rows), task.prompts, 0)]
+        system = {"role": "system", "content": SYSTEM_PROMPT}
+        config = self.flash_config(task, folder / "run")
+        (folder / "flash.json").write_text(json.dumps(config))
+        config["rows_a_pass"], config["steps_file"] = task.rows_a_pass, str(folder / "steps.jsonl")
+        config["rows"] = [
+            {"prompt": [system, {"role": "user", "content": r["question"]}], "answer": r["answer"]}
+            for r in taken
+        ]
+        (folder / "task.json").write_text(json.dumps(config))
+        return folder / "task.json"

@@ -37,6 +37,7 @@ CASES = {
     "small": Case("grpo", SMALL),
     "small-sleep": Case("grpo", SMALL, ("engine.engine_mode=sleep", MIDDLE_PASS)),
     "small-fp8": Case("grpo", SMALL, ("engine.kv_cache_dtype=fp8", MIDDLE_PASS)),
+    "small-entropy": Case("grpo", SMALL, ("grpo.entropy_coef=0.01", MIDDLE_PASS)),
     "small-ray": Case("grpo", SMALL, ("engine.single_process=false", MIDDLE_PASS)),
     "small-sft": Case("sft", replace(SMALL, steps=30)),
     "small-opd": Case("opd", replace(SMALL, group_size=2), teacher="dense-4b"),
@@ -56,6 +57,8 @@ def measure(bench: Bench, name: str) -> Record | None:
     case, folder = CASES[name], Path(tempfile.mkdtemp(prefix=f"{name}-", dir=bench.folder))
     run, config_file = folder / "run", folder / "flash.json"
     config = bench.flash_config(case.task, run)
+    if case.algorithm == "sft":
+        del config["rollout"]
     if case.algorithm != "grpo":
         del config["environment"]
     if case.teacher:

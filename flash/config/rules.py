@@ -23,6 +23,11 @@ def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins
             raise origins.refuse(key, message)
 
 
+def needs_distributions(algorithm: Algorithm, config: RunConfig) -> bool:
+    by_algorithm = {"grpo": config.grpo.entropy_coef > 0, "opd": config.opd.loss == "forward_kl"}
+    return by_algorithm.get(algorithm, False)
+
+
 def reward_of(algorithm: Algorithm, config: RunConfig) -> str | None:
     """The environment, if this algorithm scores with one."""
     return None if algorithm == "sft" else config.environment

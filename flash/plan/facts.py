@@ -55,6 +55,8 @@ class Workload:
     teacher: ModelShape | None = None
     """One that shares the student's devices."""
     mean_prompt_tokens: int | None = None
+    needs_distributions: bool = False
+    """Whether the loss reads more than each sampled token's own probability."""
 
     def __post_init__(self) -> None:
         if self.prompts_per_step < 1 or self.group_size < 1:

@@ -108,19 +108,24 @@ class Problem:
         if layout.sleep:
             generation -= passes + layout.offload * sum(frozen.values())
             update -= parts["engine_weights"] + parts["kv_cache"]
+        if load.generates and self.is_single_process:
+            # One allocator serves both, so each reuses what the other has freed.
+            update -= parts["engine_workspace"]
+            generation -= 0 if layout.sleep else passes
         capacity = self.gpu.memory_bytes
         budget = memory.budget(capacity, self.gpu.used_bytes)
         return Memory(capacity, budget, generation, update, parts)
 
     def useful_micro_batch(self) -> int:
         """Past this a pass gets no faster per token. Narrow models need more tokens for that."""
-        saturating = min(32_768, max(8192, (1 << 25) // self.model.hidden_size))
         load = self.load
+        saturating = min(49_152, max(8192, (1 << 25) // self.model.hidden_size))
         sequences = ceil(load.sequences_per_step / self.gpus)
         step = sequences * load.sequence_tokens
         if load.mean_prompt_tokens and self.model.packable and self.pins.packing is not False:
             # The rare step that is longer than this takes two passes.
-            usual = load.mean_prompt_tokens * USUAL_SPREAD + load.completion_tokens
+            share = memory.SHARED_PROMPT_COST + (1 - memory.SHARED_PROMPT_COST) / load.group_size
+            usual = load.mean_prompt_tokens * USUAL_SPREAD * share + load.completion_tokens
             step = min(step, ceil(sequences * usual) + load.prompt_tokens)
         return max(load.sequence_tokens, min(step, saturating))
 
@@ -151,11 +156,14 @@ class Problem:
         model, load, pins = self.model, self.load, self.pins
         eager = _unless_pinned(pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
         rank = pins.max_lora_rank or rules.max_lora_rank(load).value
-        served = model.parameters + load.lora_parameters * rank // load.lora_rank
+        merges = rules.merge_adapter(model, self.is_single_process).value
+        beside = 0 if merges and pins.merge_adapter is not False else rank
+        served = model.parameters + load.lora_parameters * beside // load.lora_rank
         return {
             "engine_weights": BF16 * served // layout.tensor_parallel,
             "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
-            "engine_workspace": memory.engine_workspace(model, layout.slots, eager),
+            "engine_workspace": memory.engine_workspace(model, layout.slots),
+            "cuda_graphs": 0 if eager else memory.cuda_graphs(layout.slots),
         }
 
     def _frozen_weights(self, model: ModelShape, layout: Layout) -> int:
@@ -182,7 +190,8 @@ class Problem:
         if self.pins.gpu_memory_utilization is None:
             return True
         engine = self.engine_bytes(layout)
-        trainer = estimate.generation - engine - (not layout.sleep) * estimate.parts["activations"]
+        trainer = estimate.generation - engine
+        trainer -= (not layout.sleep and not self.is_single_process) * estimate.parts["activations"]
         free = estimate.capacity - self.gpu.used_bytes - trainer
         free -= self._engine_has_own_process * CUDA_PROCESS
         return engine <= self.pins.gpu_memory_utilization * estimate.capacity <= free

@@ -42,11 +42,12 @@ def pass_memory(
         kept = model.layers * width * model.hidden_size + 2 * layer
     else:
         kept = (model.layers + 1) * layer
-    student = tokens * (kept + 4 * FP32 * model.hidden_size) + _logits(model, tokens)
+    is_lean = fused and model.fusable and not load.needs_distributions
+    student = tokens * (kept + 4 * FP32 * model.hidden_size) + _logits(model, tokens, is_lean)
     if load.teacher is None:
         return student
-    teacher = tokens * _layer_activations(load.teacher, width) + _logits(load.teacher, tokens)
-    return max(student, teacher)
+    teacher = tokens * _layer_activations(load.teacher, width)
+    return max(student, teacher + _logits(load.teacher, tokens, is_lean))
 
 
 def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> int:
@@ -60,8 +61,10 @@ def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> in
     return size + model.state_bytes_per_layer // 8
 
 
-def _logits(model: ModelShape, tokens: int) -> int:
-    """One chunk of logits, its softmax, and their gradients."""
+def _logits(model: ModelShape, tokens: int, is_fused: bool) -> int:
+    """One chunk of logits and their gradients, and unless fused, their softmax and its gradient."""
+    if is_fused:
+        return (FP32 + BF16) * min(tokens * model.vocab_size, FUSED_LOGITS_PER_CHUNK)
     return 4 * FP32 * min(tokens * model.vocab_size, LOGITS_PER_CHUNK)
 
 
@@ -77,11 +80,14 @@ def kv_cache(model: ModelShape, tokens: int, sequences: int, slots: int, width: 
     return (pages + slots * model.recurrent_layers + model.layers) * block * per_token
 
 
-def engine_workspace(model: ModelShape, slots: int, eager: bool) -> int:
-    """One prefill batch, the sampler's logits, and the CUDA graphs."""
+def engine_workspace(model: ModelShape, slots: int) -> int:
+    """One prefill batch, and the sampler's logits."""
     prefill = PREFILL_TOKENS * BF16 * (8 * model.hidden_size + 4 * model.mlp_width)
-    graphs = 0 if eager else 256 * MIB + slots * GRAPH_BYTES_PER_SLOT
-    return prefill + 6 * FP32 * slots * model.vocab_size + graphs
+    return prefill + 6 * FP32 * slots * model.vocab_size
+
+
+def cuda_graphs(slots: int) -> int:
+    return 64 * MIB + slots * GRAPH_BYTES_PER_SLOT
 
 
 def largest(low: int, high: int, fits: Callable[[int], bool]) -> int | None:

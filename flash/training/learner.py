@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from flash.config.rules import needs_distributions
 from flash.models.adapted import AdaptedModel
 from flash.runs.events import Events
 from flash.training.backend import TrainSequence
 from flash.training.fusion_probe import enable_fusion
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
-from flash.training.losses import batch_loss
+from flash.training.losses import batch_loss, entropy
 from flash.training.micro_batches import MicroBatch, lay_out
 from flash.training.packing_probe import enable_packing
 from flash.training.passes import split
@@ -64,16 +65,16 @@ class Learner:
     def rehearse(self) -> None:
         """Makes the largest pass that the plan allows, so that a run which cannot hold it fails
         before its first step."""
-        budget, rollout = self._job.plan["micro_batch_tokens"], self._job.config.rollout
-        length = max(part.measures.longest for part in self._job.data.splits)
-        if self._job.algorithm != "sft":
-            length += rollout.max_completion_tokens
+        job, budget = self._job, self._job.plan["micro_batch_tokens"]
+        length = max(part.measures.longest for part in job.data.splits)
+        length += (job.algorithm != "sft") * job.config.rollout.max_completion_tokens
         count = math.ceil(budget / length)
-        rows = np.random.RandomState(0).randint(self._job.vocab_size, size=(count, budget // count))
+        rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, budget // count))
         sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
         self._model.set_training(True)
-        scores = self._scorer.score(lay_out(sequences, self._packing, self._model.device))
-        scores.logprobs_T.mean().backward()
+        statistic = entropy if needs_distributions(job.algorithm, job.config) else None
+        batch = lay_out(sequences, self._packing, self._model.device)
+        self._scorer.score(batch, statistic).logprobs_T.mean().backward()
         self._optimizer.zero_grad()
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.config.rules import idle_keys, reward_of
+from flash.config.rules import idle_keys, needs_distributions, reward_of
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
@@ -108,6 +108,7 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         adapter.rank,
         adapter.parameters,
         teacher=teacher.shape if teacher else None,
+        needs_distributions=needs_distributions(algorithm, config),
         mean_prompt_tokens=data.train.measures.tokens // data.train.measures.rows if data else None,
     )
     check_workload(shape, workload, relevant_pins(config.engine, workload.generates))

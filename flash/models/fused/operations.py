@@ -85,13 +85,25 @@ def choose_tokens(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The targets' log-probabilities at `temperature` and at 1, and the slope of the first in the
     hidden state, if that has a gradient. Logits stay in fp32: bfloat16 holds them only to 0.1."""
-    wants_slopes, rows, width = hidden_TH.requires_grad, len(hidden_TH), len(head_VH)
     logits_TV = fp32_product(hidden_TH.detach().to(head_VH.dtype), head_VH.T)
+    slopes_TV = head_VH.new_empty(logits_TV.shape) if hidden_TH.requires_grad else None
+    logprobs = target_logprobs(logits_TV, targets_T, vocab_size, temperature, slopes_TV)
+    return *logprobs, None if slopes_TV is None else slopes_TV @ head_VH
+
+
+def target_logprobs(
+    logits_TV: Tensor,
+    targets_T: Tensor,
+    vocab_size: int,
+    temperature: float = 1.0,
+    slopes_TV: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """At `temperature` and at 1. Fills `slopes_TV` with the first one's slope in each logit."""
+    (rows, width), wants_slopes = logits_TV.shape, slopes_TV is not None
     logprobs_T, raw_T = logits_TV.new_empty(rows), logits_TV.new_empty(rows)
-    slopes_TV = head_VH.new_empty(logits_TV.shape if wants_slopes else 1)
     kernels.choose_token[(rows,)](
-        *(logits_TV, targets_T, logprobs_T, raw_T, slopes_TV, 1 / temperature),
-        *(width, vocab_size, 2 * BLOCK, temperature != 1, wants_slopes),
+        *(logits_TV, targets_T, logprobs_T, raw_T, slopes_TV if wants_slopes else logits_TV),
+        *(1 / temperature, width, vocab_size, 2 * BLOCK, temperature != 1, wants_slopes),
         num_warps=16,
     )
-    return logprobs_T, raw_T, slopes_TV @ head_VH if wants_slopes else None
+    return logprobs_T, raw_T

@@ -3,6 +3,8 @@
 import inspect
 
 import ray
+import torch
+from torch import Tensor
 
 from flash.errors import RunError
 
@@ -14,8 +16,30 @@ def skip_ray_dashboard() -> None:
     caller = inspect.getsource(node.start_api_server)
     expected = ("ray._private.services.start_api_server(", "if process_info is not None:")
     if not all(line in caller for line in expected):
-        raise RunError(
-            f"Ray {ray.__version__} starts differently from the release Flash is tested with. "
-            "Install the versions in requirements/gpu.txt."
-        )
+        raise _unexpected(f"Ray {ray.__version__} starts")
     services.start_api_server = lambda *_, **__: ("", None)
+
+
+def widen_logprob_kernel() -> None:
+    """vLLM's kernel reads each row twice with few threads, which a large vocabulary feels."""
+    from vllm.v1.worker.gpu.sample import logprob
+
+    from flash.models.fused.operations import target_logprobs
+
+    own, caller = logprob.compute_token_logprobs, inspect.getsource(logprob.compute_topk_logprobs)
+    if "compute_token_logprobs(logits, logprob_token_ids)" not in caller:
+        raise _unexpected("This vLLM computes log-probabilities")
+
+    def compute(logits: Tensor, token_ids: Tensor) -> Tensor:
+        if token_ids.shape[1] != 1 or logits.dtype != torch.float32 or not logits.is_contiguous():
+            return own(logits, token_ids)
+        return target_logprobs(logits, token_ids.flatten().long(), logits.shape[1])[0][:, None]
+
+    logprob.compute_token_logprobs = compute
+
+
+def _unexpected(who_does: str) -> RunError:
+    return RunError(
+        f"{who_does} differently from the release Flash is tested with. "
+        "Install the versions in requirements/gpu.txt."
+    )

@@ -69,6 +69,8 @@ class LoraServer(vLLMHttpServer):
     def engine_config(self, args: argparse.Namespace) -> Any:
         # verl overwrites this one with its own choice.
         args.max_lora_rank = self.config.engine_kwargs["vllm"]["max_lora_rank"]
+        if args.worker_cls == "auto":
+            args.worker_cls = f"{__package__}.tuned_worker.TunedWorker"
         return AsyncEngineArgs.from_cli_args(args).create_engine_config(usage_context=USAGE)
 
     async def load_adapter(self, folder: str, version: int) -> None:

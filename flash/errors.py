@@ -2,6 +2,19 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
+
+FailureKind = Literal[
+    "out_of_memory",
+    "hang",
+    "infrastructure",
+    "user_code",
+    "bad_config",
+    "guard",
+    "disk_full",
+    "unknown",
+]
+"""docs/troubleshooting.md describes each."""
 
 
 class FlashError(Exception):
@@ -18,6 +31,10 @@ class InputError(FlashError):
 
 class RunError(FlashError):
     """A run started and could not give a good adapter."""
+
+    def __init__(self, message: str = "", kind: FailureKind = "guard") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

@@ -3,13 +3,17 @@
 import os
 import signal
 import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO, cast
 
 import typer
 
 from flash import __version__
 from flash.errors import FlashError
+from flash.redact import RedactedStream
 
 app = typer.Typer(
     help="Post-train a language model from a short config, and get a working LoRA adapter.",
@@ -19,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-runs_app = typer.Typer(help="Look at runs.", no_args_is_help=True)
+runs_app = typer.Typer(help="Look at, cancel and resume runs.", no_args_is_help=True)
 app.add_typer(runs_app, name="runs")
 
 Algo = Annotated[str, typer.Argument(metavar="ALGO", help="sft, grpo or opd")]
@@ -31,6 +35,12 @@ Words = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Run = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="A directory or name. Default: the newest.")
+]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -90,6 +100,7 @@ def train(
     algorithm: Algo,
     words: Words = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and stop.")] = False,
+    detach: Detach = False,
 ) -> None:
     """Train a LoRA adapter."""
     from flash.cli.arguments import load, refuse_used_output
@@ -98,7 +109,7 @@ def train(
     refuse_used_output(loaded)
     from flash.cli.train import run_training
 
-    run_training(loaded, dry_run)
+    _start(detach and not dry_run, run_training, loaded, dry_run)
 
 
 @app.command()
@@ -129,27 +140,110 @@ def runs_list(
 
 
 @runs_app.command("show")
-def runs_show(
-    run: Annotated[
-        str | None,
-        typer.Argument(metavar="[RUN]", help="A directory or name. Default: the newest."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+def runs_show(run: Run = None, as_json: AsJson = False) -> None:
     """Show one run's state and results."""
     from flash.cli.runs import show_run
 
     show_run(run, as_json)
 
 
+@runs_app.command("logs")
+def runs_logs(
+    run: Run = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
+    ] = False,
+    lines: Annotated[
+        int | None, typer.Option("--lines", "-n", min=0, help="Only this many, from the end.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's log: its steps, warnings and retries, and what its processes printed."""
+    from flash.cli.logs import show_log
+
+    show_log(run, lines, follow, as_json)
+
+
+@runs_app.command("samples")
+def runs_samples(
+    run: Run = None,
+    step: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
+    split: Annotated[str | None, typer.Option(help="train or eval. Default: both.")] = None,
+    errors: Annotated[bool, typer.Option("--errors", help="Only where the reward failed.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Default: 8; with --json, all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a step's completions, with their rewards."""
+    from flash.cli.samples import show_samples
+
+    show_samples(run, step, split, errors, limit, as_json)
+
+
+@runs_app.command("cancel")
+def runs_cancel(
+    run: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", help="A directory or name. Default: the one running."),
+    ] = None,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Save a run and stop it. Returns when its processes have ended."""
+    from flash.cli.runs import cancel_run
+
+    cancel_run(run, now, as_json)
+
+
+@runs_app.command("resume")
+def runs_resume(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN] [KEY=VALUE]...",
+            help="A run (default: the newest) or RUN/step-N, and values such as train.steps=200.",
+        ),
+    ] = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Go on from a run's newest checkpoint, or extend a run that has finished."""
+    from flash.cli.arguments import leading_path
+    from flash.runs.catalog import find_run, named_step
+
+    name, assignments = leading_path(words, os.path.isdir)
+    run = find_run(name)
+    from flash.cli.train import resume_training
+
+    _start(detach, resume_training, run, named_step(name, run), assignments, as_json)
+
+
+def _start(detach: bool, work: Callable[..., None], *arguments: object) -> None:
+    if detach:
+        from flash.cli.detach import run_detached
+
+        run_detached(work, *arguments)
+    else:
+        work(*arguments)
+
+
 def main() -> None:
+    run_command(lambda: app(prog_name="flash"))
+
+
+def run_command(command: Callable[[], object]) -> None:
     # So that scratch files are cleaned up, as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    try:
-        app(prog_name="flash")
-    except FlashError as error:
-        from flash.cli.output import complain
+    with redirect_stderr(cast(TextIO, RedactedStream(sys.stderr))):
+        try:
+            command()
+        except FlashError as error:
+            from flash.cli.output import complain
 
-        complain(str(error))
-        sys.exit(error.exit_code)
+            complain(str(error))
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except Exception:
+            traceback.print_exc()  # Here, where it is redacted.
+            sys.exit(1)

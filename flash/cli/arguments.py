@@ -1,6 +1,7 @@
 """From a command's words to a config."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -8,6 +9,7 @@ from flash.config.load import LoadedConfig, load_config
 from flash.config.origins import COMMAND_LINE
 from flash.config.schema import Algorithm
 from flash.errors import InputError
+from flash.redact import keep_secret
 from flash.runs.directory import RunDirectory
 
 
@@ -19,14 +21,23 @@ def load(
             f"'{algorithm}' is not an algorithm. Name one before the config: "
             f"{', '.join(get_args(Algorithm))}."
         )
-    words = list(words or [])
-    names_file = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
-    path = Path(words.pop(0)) if names_file else None
-    loaded = load_config(cast(Algorithm, algorithm), path, words)
+    name, assignments = leading_path(words, os.path.isfile)
+    path = None if name is None else Path(name)
+    loaded = load_config(cast(Algorithm, algorithm), path, assignments)
+    keep_secret(loaded.config.teacher.api_key_env)
     worker: dict[str, Any] = {} if gpu is None else {"worker.gpu": gpu, "worker.backend": "verl"}
     if gpus is not None:
         worker["worker.gpus"] = gpus
     return loaded.with_values(worker, COMMAND_LINE) if worker else loaded
+
+
+def leading_path(
+    words: list[str] | None, exists: Callable[[str], bool]
+) -> tuple[str | None, list[str]]:
+    """The path before the key=value pairs, if there is one, and the pairs."""
+    if words and ("=" not in words[0] or exists(words[0])):
+        return words[0], words[1:]
+    return None, words or []
 
 
 def refuse_used_output(loaded: LoadedConfig) -> None:

@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from textwrap import indent, wrap
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.console import Console
 
-from flash.runs.redact import redact, redact_values
+from flash.redact import redact, redact_values
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -34,6 +35,16 @@ def warn(text: str) -> None:
 
 def complain(text: str) -> None:
     errors.print(_safe(text), style="red")
+
+
+@contextmanager
+def speak_aside() -> Iterator[None]:
+    """Leaves standard output to JSON: what is said meanwhile goes to standard error."""
+    console.stderr = True
+    try:
+        yield
+    finally:
+        console.stderr = False
 
 
 def quote_block(text: str) -> None:

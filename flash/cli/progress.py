@@ -15,7 +15,7 @@ RECENT_STEPS = 10
 class Progress:
     def __init__(self, algorithm: str, steps: int) -> None:
         self._metric, self._label = HEADLINES[algorithm]
-        self._steps = steps
+        self._steps, self._steps_seen = steps, 0
         self._seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._phases: set[str] = set()
         self._bar = bars.Progress(
@@ -42,6 +42,8 @@ class Progress:
     def observe(self, record: Record) -> None:
         if record["event"] == "warning":
             warn(record["message"])
+        elif record["event"] == "note":
+            say(record["message"], "yellow")
         elif record["event"] == "phase":
             self._phase(record["message"])
         elif record["event"] == "metrics" and "loss" in record:
@@ -58,7 +60,8 @@ class Progress:
 
     def _step(self, line: Record) -> None:
         step, seconds = line["step"], line["step_seconds"]
-        if step == 2:
+        self._steps_seen += 1
+        if self._steps_seen == 2:
             self._seconds.clear()  # The first step also warms up.
         self._seconds.append(seconds)
         left = duration((self._steps - step) * fmean(self._seconds))

@@ -3,11 +3,12 @@
 from datetime import datetime
 from pathlib import Path
 
-from flash.cli.output import HEADLINES, number, print_json, say, short_path, table
+from flash.cli.output import HEADLINES, errors, number, print_json, say, short_path, table
 from flash.config import RUNS_FOLDER
 from flash.errors import InputError
-from flash.runs.catalog import find_run, list_runs, summarize
+from flash.runs.catalog import find_run, find_running, list_runs, summarize
 from flash.runs.jsonl import Record
+from flash.runs.stopping import cancel
 
 
 def show_runs(folder: Path | None, as_json: bool) -> None:
@@ -43,21 +44,47 @@ def show_run(name: str | None, as_json: bool) -> None:
         ("Log", short_path(run["log"])),
     ]
     table(rows)
+    _print_attempts(run.get("attempts", []))
+    print_outcome(run)
     print_evaluations(run)
     for warning in run["warnings"]:
         say(f"warning: {warning}", "yellow")
     if run.get("error"):
-        say(f"error: {run['error']}", "red")
+        kind = f" ({run['failure']})" if run.get("failure") else ""
+        say(f"error{kind}: {run['error']}", "red")
+
+
+def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
+    run = find_running(name)
+    if was_running := run.is_owned():
+        with errors.status("stopping" if at_once else "saving, and then stopping"):
+            cancel(run, at_once)
+    summary = summarize(run)
+    if as_json:
+        print_json(summary)
+    elif was_running and summary["state"] == "cancelled":
+        saved = max(summary["checkpoints"], default=0)
+        say(f"Cancelled. To go on from step {saved}: flash runs resume {short_path(run.path)}")
+    else:
+        say(f"{summary['name']} is not running: its state is {summary['state']}.")
+
+
+def print_outcome(run: Record) -> None:
+    if run.get("stopped_by"):
+        say(f"Stopped at step {run['step']} of {run['steps']}, by {run['stopped_by']}.")
+    if run.get("adapter_step") not in (None, run["step"]):
+        say(f"The adapter is step {run['adapter_step']}'s, which had the best held-out result.")
 
 
 def print_evaluations(run: Record) -> None:
-    evaluations, (metric, label) = run["evaluations"], HEADLINES[run["algorithm"]]
+    evaluations, (metric, label) = _up_to_the_adapter(run), HEADLINES[run["algorithm"]]
     if not evaluations:
         return
     say(f"Held-out {label}: {_change(evaluations, f'eval_{metric}')}", "bold")
     for line in evaluations[:1] + evaluations[1:][-1:]:
-        if missing := line.get("eval_unscored", 0) + line.get("eval_reward_errors", 0):
-            rows = line["eval_completions"]
+        lost = line.get("eval_rollouts_missing", 0)
+        if missing := lost + line.get("eval_unscored", 0) + line.get("eval_reward_errors", 0):
+            rows = line["eval_completions"] + lost
             say(f"  at step {line['step']}, {rows - missing} of {rows} rows were scored", "yellow")
     others = [
         key
@@ -66,6 +93,23 @@ def print_evaluations(run: Record) -> None:
     ]
     names = (key.removeprefix("eval_").removeprefix("reward/") for key in others)
     table((f"  {name}", _change(evaluations, key)) for name, key in zip(names, others, strict=True))
+
+
+def _print_attempts(attempts: list[Record]) -> None:
+    if len(attempts) < 2:
+        return
+    rows = []
+    for index, attempt in enumerate(attempts, 1):
+        changed = (f"{n} {c['from']} -> {c['to']}" for n, c in attempt.get("changes", {}).items())
+        ending = attempt.get("failure") or attempt["state"]
+        rows.append((index, attempt.get("from_step", 0), ending, ", ".join(changed)))
+    table(rows, ("Attempt", "From step", "Outcome", "Changed"))
+
+
+def _up_to_the_adapter(run: Record) -> list[Record]:
+    """With early stopping the adapter is not the last step's, and "after" has to be true of it."""
+    last = run.get("adapter_step") or run["step"]
+    return [line for line in run["evaluations"] if line["step"] <= last]
 
 
 def _change(evaluations: list[Record], key: str) -> str:
@@ -77,7 +121,7 @@ def _row(run: Record) -> tuple[str, ...]:
     if run["state"] == "unreadable":
         return (run["name"], run["state"], "", "", "", run["error"])
     metric, label = HEADLINES[run["algorithm"]]
-    scores = [number(line[f"eval_{metric}"]) for line in run["evaluations"]]
+    scores = [number(line[f"eval_{metric}"]) for line in _up_to_the_adapter(run)]
     held_out = f"{label} {' -> '.join(scores[:1] + scores[1:][-1:])}" if scores else ""
     steps = f"{run['step']}/{run['steps']}"
     return (run["name"], run["state"], steps, held_out, _started(run), Path(run["model"]).name)

@@ -111,6 +111,17 @@ def _common_rules(config: RunConfig) -> list[_Rule]:
             "data.eval already names the held-out rows. Remove one of them.",
         ),
         (
+            config.train.early_stop_patience is not None
+            and not (config.data.eval or config.data.eval_fraction),
+            "train.early_stop_patience",
+            "early stopping watches held-out rows. Set data.eval or data.eval_fraction.",
+        ),
+        (
+            config.train.early_stop_patience is not None and config.train.eval_every == 0,
+            "train.early_stop_patience",
+            "early stopping needs evaluations during the run. Set train.eval_every above 0.",
+        ),
+        (
             worker.backend == "embedded" and worker.gpus > 1,
             "worker.gpus",
             "the embedded backend uses one device. Set worker.gpus=1, or worker.backend=verl.",

@@ -55,9 +55,17 @@ class TrainConfig(Section):
     seed: Int = Field(0, ge=0, lt=2**31)
     """Seeds the adapter's first weights, the order of the data, and sampling."""
     save_every: Int = Field(20, ge=0)
-    """Steps between checkpoints. The last step is always saved; 0 saves no others."""
+    """Steps between checkpoints. The last step is always saved, and so is one that gives the best
+    held-out result so far; 0 saves only the last."""
+    keep_checkpoints: Int = Field(3, ge=0)
+    """How many of the newest checkpoints to keep, beside the best. 0 keeps all."""
     eval_every: Int = Field(20, ge=0)
     """Steps between evaluations. 0 evaluates only before and after training."""
+    early_stop_patience: Int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row without a new best. The adapter is then the best
+    step's, not the last one's."""
+    max_minutes: Float | None = Field(None, gt=0)
+    """Finish with the first step that ends after this much wall time. A resume counts afresh."""
 
 
 class RolloutConfig(Section):
@@ -80,6 +88,8 @@ class RolloutConfig(Section):
     stop: Texts = []
     """A completion ends with the first of these strings, which stays in its text unless it is a
     special token."""
+    max_retries: Int = Field(2, ge=0, le=100)
+    """Further rounds for completions that the engine lost. What is still missing is left out."""
 
 
 class GrpoConfig(Section):
@@ -177,6 +187,18 @@ class OpdConfig(Section):
         return self.top_k if self.loss == "forward_kl" else 0
 
 
+class SupervisorConfig(Section):
+    """What happens when a run hangs or fails. See [troubleshooting](troubleshooting.md)."""
+
+    stall_seconds: Float = Field(1200.0, ge=1)
+    """A run that makes no progress for this long has hung."""
+    max_retries: Int = Field(3, ge=0, le=100)
+    """Restarts after a lack of memory, a hang or a fault of the machine. A new checkpoint starts
+    the count again."""
+    retry_seconds: Float = Field(2.0, ge=0, le=600)
+    """The pause before a restart. Each further one is four times as long, up to 10 minutes."""
+
+
 class WorkerConfig(Section):
     """Where the run executes."""
 
@@ -257,6 +279,7 @@ class RunConfig(Section):
     teacher: TeacherConfig = TeacherConfig()
     reward: RewardConfig = RewardConfig()
     eval: EvalConfig = EvalConfig()
+    supervisor: SupervisorConfig = SupervisorConfig()
     worker: WorkerConfig = WorkerConfig()
     engine: EngineConfig = EngineConfig()
 

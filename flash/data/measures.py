@@ -1,11 +1,23 @@
 """What one pass over a source found."""
 
+import json
+from array import array
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
+from zlib import crc32
 
 from flash.data.formats import Format
 from flash.data.rows import Tally
 from flash.data.store import Example
+
+
+def _plain(value: Any) -> str:
+    # An object's default text holds its address, which differs from one process to the next.
+    return str(value).partition(" at 0x")[0]
+
+
+_spell = json.JSONEncoder(default=_plain, skipkeys=True, check_circular=False).encode
 
 
 @dataclass
@@ -25,6 +37,9 @@ class Measures:
     first_row: str = ""
     columns: dict[str, str | None] = field(default_factory=dict)
     """Every column, with the first row that lacks it."""
+    rows_checksum: int = 0
+    tokens_checksum: int = 0
+    """Both are of the whole source, in order. A resume compares them."""
 
     @property
     def dropped(self) -> int:
@@ -45,6 +60,11 @@ class Measures:
         self.tokens += len(example.tokens)
         self.trained_tokens += example.trained_tokens
         self.longest = max(self.longest, len(example.tokens))
+
+    def add_to_checksums(self, row: dict[str, Any], example: Example) -> None:
+        self.rows_checksum = crc32(_spell(row).encode(), self.rows_checksum)
+        numbers = array("i", [*example.tokens, -1, *chain.from_iterable(example.trained)])
+        self.tokens_checksum = crc32(numbers, self.tokens_checksum)
 
     def as_json(self) -> dict[str, Any]:
         common = {"rows": self.rows, "dropped": self.dropped, "format": self.format}

@@ -103,6 +103,7 @@ class _Preparer:
                 for conversation, encoded in zip(batch, encode(batch), strict=True):
                     if example := fit(conversation, encoded, measures):
                         measures.add(example)
+                        measures.add_to_checksums(conversation.row.values, example)
                         seen.add(conversation, self._config.data.system_prompt)
                         yield example
 

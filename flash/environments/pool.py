@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from typing import Self
 from flash.data.store import Example
 from flash.environments.reward import PROVIDED_ARGUMENTS, Score
 from flash.errors import InputError, suggest
+from flash.redact import copy_redacted
 
 LOAD_SECONDS = 600
 EXIT_SECONDS = 2
@@ -23,9 +25,12 @@ EXIT_SECONDS = 2
 class RewardPool:
     """Workers load the reward in the background from the moment the pool is made."""
 
-    def __init__(self, spec: str, workers: int, timeout_seconds: float) -> None:
-        self._spec, self._timeout = spec, timeout_seconds
-        self._workers = [_Worker(spec) for _ in range(workers)]
+    def __init__(
+        self, spec: str, workers: int, timeout_seconds: float, redacts_output: bool = True
+    ) -> None:
+        """Under a supervisor, which redacts all output itself, the pool need not."""
+        self._spec, self.timeout_seconds = spec, timeout_seconds
+        self._workers = [_Worker(spec, redacts_output) for _ in range(workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -61,10 +66,14 @@ class RewardPool:
     def score(self, items: Sequence[tuple[Example, str]]) -> list[Score]:
         return list(self._threads.map(self._score_one, items))
 
+    def submit(self, example: Example, completion: Callable[[], str]) -> Future[Score]:
+        """Returns at once. Even the completion's text is worked out on another thread."""
+        return self._threads.submit(lambda: self._score_one((example, completion())))
+
     def _score_one(self, item: tuple[Example, str]) -> Score:
         worker = self._idle.get()
         try:
-            return worker.score(item, self._timeout)
+            return worker.score(item, self.timeout_seconds)
         finally:
             self._idle.put(worker)
 
@@ -73,15 +82,16 @@ class _Worker:
     _connection: Connection
     _columns: list[str] | None
 
-    def __init__(self, spec: str) -> None:
-        self._spec, self._closed = spec, False
+    def __init__(self, spec: str, redacts_output: bool) -> None:
+        self._spec, self._redacts_output, self._closed = spec, redacts_output, False
+        self._copier: threading.Thread | None = None
         self._start()
 
     def required_columns(self) -> list[str]:
         if self._columns is None:
             try:
                 loaded = self._connection.poll(LOAD_SECONDS) and self._connection.recv()
-            except EOFError:
+            except (EOFError, ConnectionError):
                 raise InputError(f"{self._spec}: ended its process while loading.") from None
             if loaded is False:
                 raise InputError(f"{self._spec}: did not finish loading in {LOAD_SECONDS} s.")
@@ -115,6 +125,8 @@ class _Worker:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(deadline - time.monotonic())
         self._kill()
+        if self._copier:
+            self._copier.join(EXIT_SECONDS)
 
     def _start(self) -> None:
         self._columns = None
@@ -123,10 +135,16 @@ class _Worker:
             [*python_module("flash.environments.worker"), str(theirs.fileno()), self._spec],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
-            stdout=2,  # A reward's prints must not end up in --json output.
+            # A reward's prints must not end up in --json output.
+            stdout=subprocess.PIPE if self._redacts_output else 2,
+            stderr=subprocess.STDOUT,
             process_group=0,  # So that ending it also ends what it started.
         )
         theirs.close()
+        if self._redacts_output:
+            copying = (self._process.stdout, lambda line: os.write(2, line))
+            self._copier = threading.Thread(target=copy_redacted, args=copying, daemon=True)
+            self._copier.start()
 
     def _kill(self) -> int:
         if self._process.returncode is None:

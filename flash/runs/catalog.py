@@ -1,5 +1,6 @@
 """Finds runs, and sums one up."""
 
+import re
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -50,9 +51,34 @@ def find_run(name: str | None) -> RunDirectory:
             return RunDirectory(path.resolve())
         if (path.parent / "checkpoints" / path.name).is_dir():
             return RunDirectory(path.parent.resolve())
+        if path.name.startswith("step-") and (path.parent / "run.json").is_file():
+            kept = ", ".join(f"step-{n}" for n in RunDirectory(path.parent).checkpoint_steps())
+            raise InputError(
+                f"{path.parent} has no {path.name}. It has: {kept or 'no checkpoint'}."
+            )
     names = [path.parent.name for path in RUNS_FOLDER.glob("*/run.json")]
     advice = suggest(name, names, "'flash runs list' shows those in ./runs.")
     raise InputError(f"There is no run '{name}'. {advice}")
+
+
+def named_step(name: str | None, run: RunDirectory) -> int | None:
+    """N, if the name that found this run was RUN/step-N."""
+    found = re.fullmatch(r"step-(\d+)", Path(name or "").name)
+    return int(found[1]) if found and run.path.name != found[0] else None
+
+
+def find_running(name: str | None) -> RunDirectory:
+    """Without a name, the one run in ./runs that is running."""
+    if name is not None:
+        return find_run(name)
+    runs = (RunDirectory(path.parent) for path in sorted(RUNS_FOLDER.absolute().glob("*/run.json")))
+    running = [run for run in runs if run.is_owned()]
+    if len(running) > 1:
+        names = ", ".join(run.path.name for run in running)
+        raise InputError(f"Several runs are running: {names}. Name one.")
+    if not running:
+        raise InputError("No run in ./runs is running. Name a run's directory.")
+    return running[0]
 
 
 def summarize(run: RunDirectory) -> Record:
@@ -68,7 +94,7 @@ def summarize(run: RunDirectory) -> Record:
         "last_step": steps[-1] if steps else None,
         "median_step_seconds": median(line["step_seconds"] for line in steps) if steps else None,
         "evaluations": [line for line in metrics if "loss" not in line],
-        "warnings": [event["message"] for event in events if event["event"] == "warning"],
+        "warnings": list(dict.fromkeys(e["message"] for e in events if e["event"] == "warning")),
         "checkpoints": run.checkpoint_steps(),
         "adapter": str(run.adapter) if run.adapter.is_dir() else None,
         "log": str(run.log_file),

@@ -10,8 +10,10 @@ from typing import NoReturn
 from flash.errors import FlashError
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
-from flash.runs.failures import describe, root_error
+from flash.runs.failures import DISK_FULL_EXIT_CODE, classify, describe, root_error
 from flash.runs.processes import ProcessFamily
+from flash.runs.stacks import offer_stacks
+from flash.runs.stopping import Stopped
 
 
 def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoReturn:
@@ -20,12 +22,19 @@ def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoRetur
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     events, code = Events(run.events_file), 1
     try:
-        work(events)
+        with run.hold_for_workers():
+            offer_stacks(run)
+            work(events)
         events.finished()
         code = 0
+    except Stopped:
+        code = 0
     except BaseException as error:
+        kind = classify(error)
+        if kind == "disk_full":
+            code = DISK_FULL_EXIT_CODE
         traceback.print_exc()
-        events.error(describe(error), isinstance(root_error(error), FlashError))
+        events.error(describe(error), isinstance(root_error(error), FlashError), kind)
     finally:
         os._exit(code)
 

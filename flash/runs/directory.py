@@ -4,18 +4,25 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from flash.errors import InputError
+from flash.redact import redact_values
+from flash.runs import locks
 from flash.runs.jsonl import Follower, Record
-from flash.runs.redact import redact_values
 
 FORMAT = 1
+# A reader takes the lock for an instant, to see whether the run has an owner.
+READER_SECONDS = 0.5
+WORKERS_SECONDS = 60.0
+RESERVE_BYTES = 1 << 16
+_BEFORE_THE_RECORD = {"logs", "config.yaml", "plan.json", "inputs.json", "start"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,27 @@ class RunDirectory:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def start_adapter(self) -> Path:
+        """A copy of lora.init_from, whose own folder may be pruned before this run resumes."""
+        return self.path / "start"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / ".stop"
+
+    @property
+    def pulse_file(self) -> Path:
+        return self.path / "logs" / ".pulse"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
@@ -57,46 +85,104 @@ class RunDirectory:
         return Follower(self.metrics_file).read()
 
     def check_unused(self) -> None:
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+        if self._holds_files() or self.is_owned():
             raise self._in_use()
 
     @contextmanager
-    def create(self, record: Record) -> Iterator[None]:
-        """Makes the directory and owns it. Of two processes that race for it, one is refused."""
+    def create(self, record: Record, fill: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Makes the directory and owns it. Of two processes that race for it, one is refused.
+
+        `fill` writes what a resume needs. Only then does run.json make the folder a run.
+        """
         self.check_unused()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock_file.open("x")
-        except OSError as error:
-            if self._lock_file.exists():
-                raise self._in_use() from None
-            raise InputError(
-                f"{self.path}: cannot be made ({error.strerror}). Set 'output' to another folder."
-            ) from None
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self.log_file.parent.mkdir()
-            self.write_json("run.json", {"format": FORMAT, "state": "running", **record})
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(self.own(self._in_use()))
+                if self._holds_files():
+                    raise self._in_use()
+                self.log_file.parent.mkdir(exist_ok=True)
+                fill()
+                self.write_json("run.json", {"format": FORMAT, "state": "running", **record})
+            except OSError as error:
+                raise InputError(
+                    f"{self.path}: cannot be made ({error.strerror}). "
+                    "Set 'output' to another folder."
+                ) from None
             yield
+
+    @contextmanager
+    def own(self, refusal: InputError | None = None) -> Iterator[None]:
+        """Makes this process the only one that may write the run."""
+        with ExitStack() as stack:
+            try:
+                lock = stack.enter_context(self.lock_file.open("ab", buffering=0))
+            except OSError as error:
+                raise InputError(
+                    f"{self.path}: cannot be written ({error.strerror}). Copy it to a folder of "
+                    "your own."
+                ) from None
+            if not locks.take(lock, READER_SECONDS):
+                raise refusal or InputError(
+                    f"{self.path} is running, and a run has one owner. Follow it with "
+                    "'flash runs logs --follow', or stop it with 'flash runs cancel'."
+                )
+            locks.sign(lock)
+            self.stop_file.unlink(missing_ok=True)
+            stack.callback(self.stop_file.unlink, missing_ok=True)
+            self._await_workers()
+            # Room for the last word, should the disk fill up.
+            stack.callback(self._reserve_file.unlink, missing_ok=True)
+            with suppress(OSError):
+                self._reserve_file.write_bytes(os.urandom(RESERVE_BYTES))
+            yield
+
+    def is_owned(self) -> bool:
+        return locks.is_taken(self.lock_file)
+
+    @contextmanager
+    def hold_for_workers(self) -> Iterator[IO[bytes]]:
+        """Keeps the next owner waiting while processes of a killed one may still write."""
+        with self._workers_file.open("a+b") as hold:
+            fcntl.flock(hold, fcntl.LOCK_SH)
+            yield hold
 
     def record(self) -> Record:
         # Asked first, since the owner writes its last state just before it lets go.
-        is_owned = self._is_owned()
+        is_owned, record = self.is_owned(), self.written_record()
+        return record if is_owned else _without_its_owner(record)
+
+    def written_record(self) -> Record:
         try:
             record = json.loads(self.record_file.read_bytes())
-            is_newer, state = record["format"] > FORMAT, record["state"]
+            is_newer, _ = record["format"] > FORMAT, record["state"]
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self.record_file}: is damaged, or not a Flash run's.") from None
         if is_newer:
             raise InputError(f"{self.path}: was written by a newer Flash. Upgrade to open it.")
-        if state == "running" and not is_owned:
-            record |= {"state": "failed", "error": "Flash was killed before the run ended."}
         return dict(record)
 
-    def finish(self, state: str, error: str | None = None) -> None:
-        record = self.record()
-        record["attempts"][-1] |= {"state": state, "ended": now()}
-        self.write_json("run.json", record | {"state": state, "error": error})
+    def begin_attempt(self, attempt: Record, **fields: Any) -> None:
+        record = _without_its_owner(self.written_record())
+        record["attempts"].append({"started": now(), "state": "running", **attempt})
+        fresh = dict.fromkeys(("error", "failure", "stopped_by", "adapter_step"))
+        self.write_json("run.json", record | fresh | {"state": "running", **fields})
+
+    def fail_attempt(self, error: str, failure: str) -> None:
+        """The run goes on."""
+        record = self.written_record()
+        record["attempts"][-1] |= _ending("failed", error, failure)
+        self.write_json("run.json", record)
+
+    def finish(
+        self, state: str, error: str | None = None, failure: str | None = None, **fields: Any
+    ) -> None:
+        self._reserve_file.unlink(missing_ok=True)
+        record = self.written_record()
+        if record["attempts"][-1]["state"] == "running":
+            record["attempts"][-1] |= _ending(state, error, failure)
+        ending = {"state": state, "error": error, "failure": failure}
+        self.write_json("run.json", record | ending | fields)
 
     def write_json(self, name: str, value: Any) -> None:
         self.write_text(name, json.dumps(redact_values(value), indent=2) + "\n")
@@ -104,19 +190,35 @@ class RunDirectory:
     def write_text(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.draft"
         draft.write_text(text, encoding="utf-8")
+        flush_to_disk([draft])
         draft.replace(self.path / name)
 
     @property
-    def _lock_file(self) -> Path:
-        return self.path / ".lock"
+    def _reserve_file(self) -> Path:
+        return self.path / ".reserve"
 
-    def _is_owned(self) -> bool:
-        try:
-            with self._lock_file.open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+    @property
+    def _workers_file(self) -> Path:
+        return self.path / "logs" / ".workers"
+
+    def _await_workers(self) -> None:
+        with suppress(FileNotFoundError), self._workers_file.open("r+b") as hold:
+            if not locks.take(hold, WORKERS_SECONDS):
+                raise InputError(
+                    f"{self.path}: processes of its last attempt still run after "
+                    f"{WORKERS_SECONDS:g} s. 'fuser {self._workers_file}' lists them; end them "
+                    "and try again."
+                )
+
+    def _holds_files(self) -> bool:
+        """What Flash left when it was killed before it wrote run.json does not count."""
+        if not self.path.is_dir():
+            return self.path.exists()
+        names = {path.name for path in self.path.iterdir()}
+        if {".lock", "logs"} <= names:
+            names -= _BEFORE_THE_RECORD
+        own = {".lock", ".reserve"}
+        return any(name not in own and not fnmatch(name, ".*.draft") for name in names)
 
     def _in_use(self) -> InputError:
         return InputError(
@@ -129,15 +231,45 @@ class RunDirectory:
 def whole_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which appears under its name only when it is complete and on disk."""
     draft = target.with_name(f".{target.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in draft.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        flush_to_disk([*draft.iterdir(), draft])
         draft.rename(target)
+        flush_to_disk([target.parent])
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def flush_to_disk(paths: Iterable[Path]) -> None:
+    for path in paths:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(file)
+        except OSError:
+            # Some file systems cannot do this for a folder.
+            if not path.is_dir():
+                raise
+        finally:
+            os.close(file)
+
+
+def _ending(state: str, error: str | None, failure: str | None) -> Record:
+    return {"state": state, "ended": now()} | (
+        {"failure": failure, "error": error} if error else {}
+    )
+
+
+def _without_its_owner(record: Record) -> Record:
+    if record["state"] != "running":
+        return record
+    killed = {"state": "failed", "error": "Flash was killed before the run ended."}
+    killed["failure"] = "infrastructure"
+    for attempt in record.get("attempts", []):
+        if attempt["state"] == "running":
+            attempt |= killed
+    return record | killed
 
 
 def now() -> str:

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from flash.errors import FailureKind
 from flash.runs import jsonl
 
 
@@ -23,9 +24,18 @@ class Events:
             self._warned.add(topic)
             self._write("warning", message=message)
 
-    def error(self, message: str, is_explained: bool = False) -> None:
+    def note(self, message: str) -> None:
+        self._write("note", message=message)
+
+    def outcome(self, adapter_step: int, stopped_by: str | None) -> None:
+        """Which checkpoint is the result, and what ended the run before its last step."""
+        self._write("outcome", adapter_step=adapter_step, stopped_by=stopped_by)
+
+    def error(
+        self, message: str, is_explained: bool = False, kind: FailureKind | None = None
+    ) -> None:
         """`is_explained` marks Flash's own account, which outranks the errors around it."""
-        self._write("error", message=message, explained=is_explained)
+        self._write("error", message=message, explained=is_explained, kind=kind)
 
     def finished(self) -> None:
         self._write("finished")

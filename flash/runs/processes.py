@@ -20,29 +20,32 @@ class ProcessFamily:
     def __init__(self, leader: int) -> None:
         self._leader = leader
         self._seen: set[psutil.Process] = set()
+        self._root: psutil.Process | None = None
         with suppress(psutil.Error):
             self._root = psutil.Process(leader)
             self._seen.add(self._root)
 
-    def observe(self) -> None:
+    def observe(self) -> set[psutil.Process]:
         self._seen = {process for process in self._seen if _is_alive(process)}
         with suppress(psutil.Error):
-            if self._seen:
+            if self._root and self._seen:
                 self._seen.update(self._root.children(recursive=True))
+        return self._seen
 
     def end(self) -> None:
         """Asks first, so that shared memory is released; then insists."""
         for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
-            members = self._members()
+            members = self.members()
             for process in members:
                 with suppress(psutil.Error):
                     process.send_signal(number)
+                    process.resume()  # A stopped process would sit on the request.
             for _ in range(GRACE_SECONDS * 20):
                 if not any(map(_is_alive, members)):
                     break
                 time.sleep(0.05)
 
-    def _members(self) -> list[psutil.Process]:
+    def members(self) -> list[psutil.Process]:
         self.observe()
         for process in psutil.process_iter():
             with suppress(OSError):

@@ -1,25 +1,34 @@
 """Runs a backend as a child process, follows its files, and leaves nothing running."""
 
-import signal
+import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import IO
 
 from flash.errors import RunError
+from flash.redact import copy_redacted, redact
 from flash.runs.directory import RunDirectory
-from flash.runs.failures import explain_exit
+from flash.runs.events import Events
+from flash.runs.failures import diagnose, oom_kills
+from flash.runs.journal import Journal
 from flash.runs.jsonl import Follower, Record
 from flash.runs.processes import ProcessFamily
-from flash.runs.redact import redact
+from flash.runs.pulse import Pulse
+from flash.runs.reaper import reaper
+from flash.runs.stacks import collect_stacks, forget_offers
 from flash.runs.standby import Launch as Launch
 from flash.runs.standby import start
+from flash.runs.stopping import STOP_SIGNALS as STOP_SIGNALS
+from flash.runs.stopping import StopRequests
+from flash.runs.watchdog import Watchdog
 
 POLL_SECONDS = 0.1
 POLLS_PER_CENSUS = 10
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SAVE_SECONDS = 60.0
 
 Observer = Callable[[Record], None]
 """Gets each event, and each line of metrics as the event 'metrics'."""
@@ -27,60 +36,126 @@ Observer = Callable[[Record], None]
 
 def supervise(launch: Launch, run: RunDirectory, observe: Observer) -> None:
     """Returns if the child finished its work; else raises RunError or KeyboardInterrupt."""
-    events, metrics = Follower(run.events_file), Follower(run.metrics_file)
-    reported: list[Record] = []
+    with StopRequests(run) as stop:
+        Attempt(run, observe, stop).supervise(launch)
 
-    def relay() -> None:
-        news = events.read()
-        reported.extend(news)
-        for record in [{"event": "metrics", **line} for line in metrics.read()] + news:
-            observe(record)
 
-    with _stop_requests() as stop:
-        child = start(launch)
+class Attempt:
+    """One child's life. Make it before the child can write: it follows what is added from then."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        observe: Observer,
+        stop: StopRequests,
+        stall_seconds: float | None = None,
+        scratch: Path | None = None,
+    ) -> None:
+        self._run, self._stop, self._scratch = run, stop, scratch
+        self._stall_seconds = stall_seconds
+        self._events, self._metrics = Follower(run.events_file), Follower(run.metrics_file)
+        forget_offers(run)
+        run.pulse_file.unlink(missing_ok=True)
+        self._events.skip()
+        self._metrics.skip()
+        self._watchdog = Watchdog(Pulse(run), stall_seconds)
+        self._observers = (self._watchdog.observe, Journal(run.log_file).observe, self._show)
+        self._observe = observe
+        self._step, self._slowest = 0, 0.0
+        self._save_by: float | None = None
+        self._reported: list[Record] = []
+
+    @property
+    def activity(self) -> str:
+        return self._watchdog.activity
+
+    def supervise(self, launch: Launch) -> None:
+        """Returns if the child finished its work; else raises RunError or KeyboardInterrupt."""
+        run, kills = self._run, oom_kills()
+        with run.log_file.open("ab", buffering=0) as log:
+            since, child = log.tell(), start(launch)
+            hang = self._see_out(child, log)
+        self._relay()
+        if child.returncode == 0 and self.events_of("finished"):
+            return
+        if self._stop.is_asked:
+            raise KeyboardInterrupt
+        errors = self.events_of("error")
+        had_memory = kills is not None and oom_kills() == kills
+        failure = diagnose(errors, child.returncode, run.log_file, since, had_memory)
+        # One process can fail and leave the others waiting for it.
+        raise hang if hang and (not errors or failure.kind == "unknown") else failure
+
+    def _see_out(self, child: subprocess.Popen[bytes], log: IO[bytes]) -> RunError | None:
         family = ProcessFamily(child.pid)
-        run.log_file.touch()
-        copier = threading.Thread(target=_copy_log, args=(child.stdout, run.log_file), daemon=True)
+        copier = threading.Thread(target=copy_redacted, args=(child.stdout, log.write), daemon=True)
         copier.start()
         try:
-            polls = 0
-            while child.poll() is None and not stop.is_set():
-                if polls % POLLS_PER_CENSUS == 0:
-                    family.observe()
-                relay()
-                polls += 1
-                time.sleep(POLL_SECONDS)
+            with reaper(child.pid, self._run, self._scratch):
+                try:
+                    return self._watch(child, family)
+                finally:
+                    family.end()
         finally:
-            family.end()
+            assert child.stdin
+            child.stdin.close()
             child.wait()
             copier.join(timeout=5)
-    relay()
-    if child.returncode == 0 and any(event["event"] == "finished" for event in reported):
-        return
-    if stop.is_set():
-        raise KeyboardInterrupt
-    errors = [event for event in reported if event["event"] == "error"]
-    raise RunError(explain_exit(errors, child.returncode, run.log_file))
+            forget_offers(self._run)
 
+    def _watch(self, child: subprocess.Popen[bytes], family: ProcessFamily) -> RunError | None:
+        """Until the child ends or is to be ended. Returns the failure, if it hung."""
+        for polls in count():
+            if polls % POLLS_PER_CENSUS == 0:
+                self._watchdog.observe_processes(family.observe())
+            self._relay()
+            if child.poll() is not None or (self._stop.is_asked and not self._awaits_a_save()):
+                break
+            if self._watchdog.has_expired():
+                return self._hang(family)
+            time.sleep(POLL_SECONDS)
+        return None
 
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turns signals into a flag, so that a second Ctrl-C cannot cut the clean-up short."""
-    stop = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    # Under nohup, SIGHUP is ignored, and has to stay so.
-    numbers = [n for n in STOP_SIGNALS if is_main and signal.getsignal(n) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-
-def _copy_log(output: IO[bytes], path: Path) -> None:
-    with output, path.open("ab", buffering=0) as log:
-        for line in output:
-            # On a full disk, keep reading: the child would block on a pipe that nobody drains.
+    def _awaits_a_save(self) -> bool:
+        self._stop.pass_on()
+        if self._stop.is_urgent or self._step <= max(self._run.checkpoint_steps(), default=0):
+            return False
+        if self._save_by is None:
+            self._save_by = time.monotonic() + SAVE_SECONDS + 2 * self._slowest
             with suppress(OSError):
-                log.write(redact(line.decode(errors="replace")).encode())
+                Events(self._run.events_file).note(
+                    "Saving after the step in hand. Ctrl-C again stops without saving."
+                )
+        return time.monotonic() < self._save_by
+
+    def _hang(self, family: ProcessFamily) -> RunError:
+        message = f"No progress for {self._stall_seconds:,g} s while {self.activity}."
+        paths = (self._run.log_file.with_name(f"stacks-{n}.txt") for n in count(1))
+        path = next(path for path in paths if not path.exists())
+        with suppress(OSError):
+            stacks = collect_stacks(self._run, family.members())
+            path.write_text(redact(f"{message}\n\n{stacks}"), encoding="utf-8")
+            message += f" What each process was doing is in {path}."
+        return RunError(
+            f"{message} If the work is only slow, raise supervisor.stall_seconds.", "hang"
+        )
+
+    def _relay(self) -> None:
+        news, lines = self._events.read(), self._metrics.read()
+        self._reported.extend(news)
+        for line in lines:
+            seconds = line.get("step_seconds") or line.get("eval_generate_seconds") or 0.0
+            self._step, self._slowest = line["step"], max(self._slowest, seconds)
+        for record in [{"event": "metrics", **line} for line in lines] + news:
+            for observe in self._observers:
+                observe(record)
+
+    def _show(self, record: Record) -> None:
+        try:
+            self._observe(record)
+        except (OSError, SystemExit):  # Rich exits when its pipe is closed.
+            # The terminal has gone, or Ctrl-C has ended `tee`. That must not cost the checkpoint.
+            self._stop.ask()
+
+    def events_of(self, kind: str) -> list[Record]:
+        return [event for event in self._reported if event["event"] == kind]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import httpx
 
 from flash.errors import InputError, first_line
-from flash.runs.redact import MARK, redact
+from flash.redact import MARK, redact
 from flash.teachers.backoff import pause_seconds
 from flash.teachers.replies import read_error
 

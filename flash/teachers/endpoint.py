@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 from flash.errors import InputError, RunError, suggest
@@ -31,6 +32,7 @@ class EndpointTeacher:
     ) -> None:
         self.last_failure: str | None = None
         """Why the latest request that got no answer failed: a sentence without its full stop."""
+        self.on_answer: Callable[[], None] = lambda: None
         self._connection = Connection(url, api_key_env, timeout_seconds)
         self._name = f"The teacher at {self._connection.shown_url}"
         self._model = model
@@ -91,6 +93,7 @@ class EndpointTeacher:
                 # The slot is held through back-off, so that a busy server gets fewer requests.
                 async with self._slots:
                     body = await self._ask(requests[index], top_k, self._max_retries)
+                self.on_answer()
                 failures_in_a_row = 0
                 results[index] = read_scores(body, requests[index], top_k)
             except MalformedReply as flaw:

@@ -11,6 +11,7 @@ from flash.environments.pool import RewardPool
 from flash.models.tokenizer import load_chat
 from flash.runs.guards import Guards
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
 from flash.teachers.endpoint import EndpointTeacher
 from flash.training.backend import RolloutBackend, Trainer
 from flash.training.feed import RolloutFeed
@@ -38,13 +39,14 @@ def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[St
         if spec := reward_of(job.algorithm, config):
             # First, so that the reward loads while the backend starts.
             workers, timeout = job.plan["agent_loop_workers"], config.reward.timeout_seconds
-            rewards = stack.enter_context(RewardPool(spec, workers, timeout))
+            rewards = stack.enter_context(RewardPool(spec, workers, timeout, redacts_output=False))
         chat = load_chat(job.model_folder, config)
         backend = start(chat)
         if job.algorithm == "sft":
             yield Sft(job, backend), backend
             return
-        feed = RolloutFeed(job, Roller(backend, chat, rewards), guards)
+        roller = Roller(backend, chat, rewards, config.rollout.max_retries, Pulse(job.run))
+        feed = RolloutFeed(job, roller, guards)
         if job.algorithm == "grpo":
             yield Grpo(job, backend, feed), backend
         else:
@@ -61,5 +63,8 @@ def _opd(job: Job, backend: RolloutBackend, feed: RolloutFeed, chat: Chat, stack
     config, spec = job.config, job.teacher
     assert spec
     translator = spec.translator(chat, job.end_tokens, load_chat(spec.folder, config))
-    teacher = backend if spec.shape else stack.enter_context(connect_teacher(config.teacher))
-    return Opd(job, backend, feed, teacher, translator)
+    if spec.shape:
+        return Opd(job, backend, feed, backend, translator)
+    endpoint = stack.enter_context(connect_teacher(config.teacher))
+    endpoint.on_answer = Pulse(job.run).again
+    return Opd(job, backend, feed, endpoint, translator)

@@ -1,6 +1,8 @@
 """What the loop asks of a backend, and the plain data that passes between them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +23,8 @@ class Sampling:
     top_k: int | None
     stop: list[str]
     end_tokens: list[int]
+    seed: int = 0
+    """All the randomness of one call to a sampler, which therefore keeps no state. Under 2**31."""
 
     @classmethod
     def of(cls, rollout: RolloutConfig, end_tokens: list[int]) -> "Sampling":
@@ -32,6 +36,10 @@ class Sampling:
             rollout.stop,
             end_tokens,
         )
+
+    def reseeded(self, *occasion: int | str) -> "Sampling":
+        digest = blake2b(repr((self.seed, *occasion)).encode(), digest_size=4).digest()
+        return replace(self, seed=int.from_bytes(digest) >> 1)
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,18 @@ class TrainSequence:
     teacher: Signal | None = None
 
 
+Finished = Callable[[int, Generated], None]
+
+
 class Sampler(Protocol):
-    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
-        """One completion for each prompt, in order, from the current adapter."""
+    def generate(
+        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+    ) -> list[Generated]:
+        """One completion for each prompt, in order, from the current adapter.
+
+        One that was lost or aborted has no tokens. `finished` may be told of a completion as soon
+        as it ends, by its prompt's index, even twice. What is returned is what counts.
+        """
 
 
 class Trainer(Protocol):
@@ -64,6 +81,9 @@ class Trainer(Protocol):
 
     def save(self, folder: Path) -> None:
         """Writes the adapter and the optimizer's state."""
+
+    def load(self, folder: Path) -> None:
+        """Goes on from what `save` wrote. A sampler then samples from that adapter."""
 
 
 class SftBackend(Trainer, Protocol):

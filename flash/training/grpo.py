@@ -4,6 +4,7 @@ import time
 
 from flash.config.schema import GrpoConfig
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
 from flash.training.advantages import group_advantages, token_weights
 from flash.training.backend import Trainer, TrainSequence
 from flash.training.feed import RolloutFeed
@@ -14,9 +15,11 @@ from flash.training.rollouts import Rollout
 class Grpo:
     def __init__(self, job: Job, trainer: Trainer, feed: RolloutFeed) -> None:
         self._config, self._trainer, self._feed = job.config, trainer, feed
+        self._pulse = Pulse(job.run)
 
     def step(self, step: int, learning_rate: float) -> Record:
         rollouts = self._feed.for_step(step)
+        self._pulse.beat("updating")
         started, max_length = time.perf_counter(), self._config.rollout.max_completion_tokens
         batches = update_batches(rollouts.groups, self._config.grpo, max_length)
         return {

@@ -50,6 +50,10 @@ class Job:
     scratch: Path
     """A private folder that is removed when the run ends."""
     run: RunDirectory
+    start_step: int = 0
+    """The checkpoint to go on from. The run directory has been taken back to it."""
+    deadline: float | None = None
+    """When train.max_minutes is up, on time.time()'s clock."""
 
     def save(self) -> Path:
         draft = self.scratch / "job.draft"

@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from flash.models.adapted import AdaptedModel
+from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.runs.events import Events
 from flash.training.backend import TrainSequence
 from flash.training.job import Job
@@ -69,6 +70,18 @@ class Learner:
             if isinstance(value, Tensor)
         }
         save_file(state, folder / OPTIMIZER_FILE)
+
+    def load(self, folder: Path) -> None:
+        """Undoes `save`. The KL reference stays the policy that this learner was built with."""
+        self._model.assign(load_file(folder / WEIGHTS_FILE))
+        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in load_file(folder / OPTIMIZER_FILE).items():
+            name, _, kind = key.rpartition(".")
+            saved[name][kind] = value.clone()  # Not a view of a file that pruning will remove.
+        names = {weight: name for name, weight in self._model.weights.items()}
+        order = [names[w] for group in self._optimizer.param_groups for w in group["params"]]
+        state = {index: saved[name] for index, name in enumerate(order) if name in saved}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
         budget = self._job.plan["micro_batch_tokens"]

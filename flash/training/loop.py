@@ -1,16 +1,21 @@
 """The run, from the first evaluation to the adapter. Every algorithm and backend is driven here."""
 
-import json
 import math
 import shutil
 import time
+from pathlib import Path
 
+from flash.errors import RunError, count
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.runs import jsonl
-from flash.runs.directory import FORMAT, RunDirectory, whole_folder
+from flash.runs.checkpoints import damage, prune, save_checkpoint
+from flash.runs.directory import RunDirectory, whole_folder
 from flash.runs.events import Events
 from flash.runs.guards import Guards
+from flash.runs.held_out import HeldOut
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
+from flash.runs.stopping import Stopped
 from flash.training.algorithms import StartBackend, Steps, assemble
 from flash.training.backend import Trainer
 from flash.training.job import Job
@@ -18,44 +23,120 @@ from flash.training.schedule import is_due, learning_rate
 
 
 def train(job: Job, start_backend: StartBackend, events: Events) -> None:
-    config, guards = job.config.train, Guards(events)
+    guards, history = Guards(events), job.run.metrics()
+    guards.replay(history)
     with assemble(job, start_backend, guards) as (algorithm, trainer):
-        _evaluate(job, algorithm, 0, events, guards)
-        for step in range(1, job.steps + 1):
-            events.phase("training")
-            started, rate = time.perf_counter(), learning_rate(config, step, job.steps)
-            line = {"step": step, **algorithm.step(step, rate), "learning_rate": rate}
-            guards.check_step(_log(job, line | {"step_seconds": time.perf_counter() - started}))
-            if is_due(step, config.save_every, job.steps):
-                _save_checkpoint(job, trainer, step)
-            if is_due(step, config.eval_every, job.steps):
-                _evaluate(job, algorithm, step, events, guards)
-    guards.check_learnt()
+        if job.start_step:
+            events.phase(f"loading step {job.start_step}")
+            trainer.load(job.run.checkpoint(job.start_step))
+        _Loop(job, algorithm, trainer, events, guards, HeldOut(job.algorithm, history)).run()
 
 
 def publish_adapter(run: RunDirectory, step: int) -> None:
-    with whole_folder(run.adapter) as folder:
+    if problem := damage(run.checkpoint(step)):
+        raise RunError(f"Checkpoint step-{step} is damaged, so it is not the adapter: {problem}.")
+    copy_adapter(run.checkpoint(step), run.adapter)
+
+
+def copy_adapter(source: Path, target: Path) -> None:
+    with whole_folder(target) as folder:
         for name in (CONFIG_FILE, WEIGHTS_FILE):
-            shutil.copyfile(run.checkpoint(step) / name, folder / name)
+            shutil.copyfile(source / name, folder / name)
 
 
-def _evaluate(job: Job, algorithm: Steps, step: int, events: Events, guards: Guards) -> None:
-    if job.data.eval is None:
-        return
-    events.phase("evaluating")
-    measured = algorithm.evaluate(step)
-    line = {"step": step} | {f"eval_{name}": value for name, value in measured.items()}
-    guards.check_evaluation(_log(job, line))
+class _Loop:
+    def __init__(
+        self,
+        job: Job,
+        algorithm: Steps,
+        trainer: Trainer,
+        events: Events,
+        guards: Guards,
+        held_out: HeldOut,
+    ) -> None:
+        self._job, self._config, self._run = job, job.config.train, job.run
+        self._algorithm, self._trainer = algorithm, trainer
+        self._events, self._guards, self._held_out = events, guards, held_out
+        self._pulse = Pulse(job.run)
+        self._step = self._saved = job.start_step
 
+    def run(self) -> None:
+        # A resumed run may have been stopped between saving its step and evaluating it.
+        stopped_by = self._close_step(is_out_of_time=False)
+        while self._step < self._job.steps and not stopped_by:
+            self._take_step()
+            deadline = self._job.deadline
+            stopped_by = self._close_step(deadline is not None and time.time() >= deadline)
+        self._guards.check_learnt()
+        stopped_by = stopped_by if self._step < self._job.steps else None
+        self._events.outcome(self._adapter_step(), stopped_by)
 
-def _save_checkpoint(job: Job, trainer: Trainer, step: int) -> None:
-    with whole_folder(job.run.checkpoint(step)) as folder:
-        trainer.save(folder)
-        (folder / "state.json").write_text(json.dumps({"format": FORMAT, "step": step}) + "\n")
+    def _take_step(self) -> None:
+        self._events.phase("training")
+        step = self._step = self._step + 1
+        started, rate = time.perf_counter(), learning_rate(self._config, step, self._job.steps)
+        line = {"step": step, **self._algorithm.step(step, rate), "learning_rate": rate}
+        self._guards.check_step(self._log(line | {"step_seconds": time.perf_counter() - started}))
 
+    def _close_step(self, is_out_of_time: bool) -> str | None:
+        """Saves and evaluates as is due. Returns the key of a limit that ends the run here."""
+        config, step = self._config, self._step
+        last = step if is_out_of_time else self._job.steps
+        if is_due(step, config.save_every, last):
+            self._save()
+        self._stop_if_asked()
+        if step == 0 or is_due(step, config.eval_every, last):
+            self._evaluate()
+        patience = config.early_stop_patience
+        is_stale = patience is not None and self._held_out.since_best >= patience
+        if is_stale:
+            self._save()
+        elif self._held_out.best() == step and (config.save_every or patience):
+            self._save(only_as_best=True)
+        if self._saved == step:
+            # Only now, when it is known whether this step is the best.
+            prune(self._run, config.keep_checkpoints, self._best_checkpoint())
+        self._stop_if_asked()
+        if is_stale:
+            return "train.early_stop_patience"
+        return "train.max_minutes" if is_out_of_time else None
 
-def _log(job: Job, line: Record) -> Record:
-    # JSON has no NaN.
-    line = {key: None if v is None or not math.isfinite(v) else v for key, v in line.items()}
-    jsonl.append(job.run.metrics_file, [line])
-    return line
+    def _evaluate(self) -> None:
+        if self._job.data.eval is None or self._held_out.last_step == self._step:
+            return
+        self._events.phase("evaluating")
+        measured = self._algorithm.evaluate(self._step)
+        line = self._log({"step": self._step} | {f"eval_{k}": v for k, v in measured.items()})
+        self._guards.check_evaluation(line)
+        self._held_out.add(line)
+
+    def _save(self, only_as_best: bool = False) -> None:
+        if self._saved < self._step:
+            self._pulse.beat("saving")
+            save_checkpoint(self._run, self._step, self._trainer.save, only_as_best)
+            self._saved = self._step
+
+    def _stop_if_asked(self) -> None:
+        if self._run.stop_file.exists():
+            self._save()
+            raise Stopped
+
+    def _best_checkpoint(self) -> int | None:
+        return self._held_out.best(self._run.checkpoint_steps())
+
+    def _adapter_step(self) -> int:
+        if self._config.early_stop_patience is None:
+            return self._step
+        if self._held_out.last_improvement == 0:
+            raise RunError(
+                f"The run learnt nothing, so there is no adapter: in {count(self._step, 'step')}, "
+                "no held-out result beat the one from before training. Raise "
+                "train.early_stop_patience, or try another train.learning_rate."
+            )
+        return self._best_checkpoint() or self._step
+
+    def _log(self, line: Record) -> Record:
+        # JSON has no NaN.
+        line = {key: None if v is None or not math.isfinite(v) else v for key, v in line.items()}
+        jsonl.append(self._run.metrics_file, [line])
+        return line

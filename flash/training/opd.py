@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from flash.errors import RunError, count
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Teacher
 from flash.teachers.translation import NO_SIGNAL, Signal, Translator
 from flash.training.advantages import group_advantages
@@ -28,10 +30,12 @@ class Opd:
         self._config = job.config.opd
         self._trainer, self._feed = trainer, feed
         self._teacher, self._translator = teacher, translator
+        self._pulse = Pulse(job.run)
 
     def step(self, step: int, learning_rate: float) -> Record:
         top_k = self._config.teacher_top_k
-        rollouts, signals, metrics = self._taught(lambda: self._feed.for_step(step), top_k)
+        rollouts, signals, metrics = self._taught(partial(self._feed.for_step, step), top_k)
+        self._pulse.beat("updating")
         started, weight = time.perf_counter(), 1 / metrics["tokens"]
         rewards = [[rollout.score.value for rollout in group] for group in rollouts.groups]
         advantages = [value for group in group_advantages(rewards, "group") for value in group]
@@ -44,7 +48,7 @@ class Opd:
         return learnt | metrics | {"update_seconds": time.perf_counter() - started}
 
     def evaluate(self, step: int) -> Record:
-        rollouts, signals, metrics = self._taught(lambda: self._feed.held_out(step), 0)
+        rollouts, signals, metrics = self._taught(partial(self._feed.held_out, step), 0)
         total, scored = 0.0, 0
         for rollout, signal in zip(rollouts.flat, signals, strict=True):
             own = np.array(rollout.generated.logprobs)[signal.spans >= 0]
@@ -56,10 +60,11 @@ class Opd:
         } | metrics
 
     def _taught(
-        self, roll: Callable[[], Rollouts], top_k: int
+        self, roll: Callable[[int], Rollouts], top_k: int
     ) -> tuple[Rollouts, list[Signal], Record]:
         for attempt in range(1, self._config.max_attempts + 1):
-            rollouts, started = roll(), time.perf_counter()
+            rollouts, started = roll(attempt), time.perf_counter()
+            self._pulse.beat("asking the teacher")
             signals, asked = self._ask(rollouts.flat, top_k)
             missed = sum(not len(signal.span_logprobs) for signal in signals)
             if missed < len(signals):
@@ -76,7 +81,8 @@ class Opd:
                 reason
                 or "no completion could be put to it. They may be too long for its context, or "
                 "hold no text that its tokenizer keeps."
-            )
+            ),
+            "infrastructure" if reason else "bad_config",
         )
 
     def _ask(self, rollouts: list[Rollout], top_k: int) -> tuple[list[Signal], int]:

@@ -1,9 +1,11 @@
 """Samples completions for examples, and scores them."""
 
+import inspect
 import time
 from collections import defaultdict
-from dataclasses import dataclass
-from math import isnan, sqrt
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from math import sqrt
 from statistics import fmean, stdev
 
 import numpy as np
@@ -13,10 +15,12 @@ from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.environments.pool import RewardPool
 from flash.environments.reward import Score
-from flash.errors import RunError
+from flash.errors import InputError, RunError
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
 from flash.teachers.translation import Signal
 from flash.training.backend import Generated, Sampler, Sampling, TrainSequence
+from flash.training.ledger import Account, Ledger
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,12 @@ class Rollout:
 @dataclass(frozen=True)
 class Rollouts:
     groups: list[list[Rollout]]
+    """One for each example. A completion that never came is absent from its group."""
     is_scored: bool
     generate_seconds: float
     score_seconds: float
+    """The wait for rewards after generation. Most are scored during it."""
+    account: Account = field(default_factory=Account)
 
     @property
     def flat(self) -> list[Rollout]:
@@ -69,6 +76,7 @@ class Rollouts:
         rollouts = self.flat
         return (self._reward_metrics() if self.is_scored else {}) | {
             "completions": len(rollouts),
+            **{f"rollouts_{name}": number for name, number in vars(self.account).items()},
             "tokens": sum(len(rollout.generated.tokens) for rollout in rollouts),
             "completion_tokens": fmean(len(rollout.generated.tokens) for rollout in rollouts),
             "truncated": fmean(rollout.truncated for rollout in rollouts),
@@ -96,38 +104,77 @@ class Rollouts:
         }
 
 
+class _Completion:
+    """Goes to the reward as soon as it is made, and is decoded only when someone needs its text."""
+
+    def __init__(
+        self, roller: "Roller", example: Example, output: Generated, sampling: Sampling
+    ) -> None:
+        self._chat, self._example, self._sampling = roller.chat, example, sampling
+        self._output = output
+        self._reading: tuple[Generated, str, bool] | None = None
+        self._score: Future[Score] | None = None
+        if roller.rewards:
+            self._score = roller.rewards.submit(example, lambda: self._read()[1])
+
+    def rollout(self) -> Rollout:
+        try:
+            score = self._score.result() if self._score else Score()
+        except InputError as error:
+            raise RunError(str(error), "user_code") from None
+        return Rollout(self._example, *self._read(), score)
+
+    def _read(self) -> tuple[Generated, str, bool]:
+        """The completion up to its end, its text, and whether the token limit cut it off."""
+        if self._reading is None:
+            output, sampling = self._output, self._sampling
+            has_ended = output.tokens[-1] in sampling.end_tokens
+            body = output.tokens[:-1] if has_ended else output.tokens
+            length, text, has_stopped = self._chat.cut_at_stop(body, sampling.stop)
+            if has_stopped:
+                output = Generated(output.tokens[:length], output.logprobs[:length])
+            self._reading = output, text, not (has_ended or has_stopped)
+        return self._reading
+
+
 @dataclass(frozen=True)
 class Roller:
     sampler: Sampler
     chat: Chat
     rewards: RewardPool | None
+    max_retries: int = 2
+    pulse: Pulse | None = None
 
     def roll(self, examples: list[Example], group_size: int, sampling: Sampling) -> Rollouts:
         repeated = [example for example in examples for _ in range(group_size)]
         started = time.perf_counter()
-        outputs = self.sampler.generate([example.tokens for example in repeated], sampling)
+        ledger = Ledger(
+            len(repeated), lambda slot, output: _Completion(self, repeated[slot], output, sampling)
+        )
+        for retry in range(self.max_retries + 1):
+            if slots := ledger.open_round():
+                prompts = [repeated[slot].tokens for slot in slots]
+                self._generate(prompts, sampling.reseeded(retry) if retry else sampling, ledger)
         generated_at = time.perf_counter()
-        arrived = sum(bool(output.tokens) for output in outputs)
-        if arrived != len(repeated):
-            raise RunError(f"The engine gave {arrived} completions for {len(repeated)} requests.")
-        if any(isnan(sum(output.logprobs)) for output in outputs):
-            raise RunError("The model's probabilities are not finite. Lower train.learning_rate.")
-        read = [self._read(output, sampling) for output in outputs]
-        items = list(zip(repeated, [text for _, text, _ in read], strict=True))
-        scores = self.rewards.score(items) if self.rewards else [Score()] * len(items)
-        flat = [
-            Rollout(example, *completion, score)
-            for example, completion, score in zip(repeated, read, scores, strict=True)
-        ]
-        groups = [flat[start : start + group_size] for start in range(0, len(flat), group_size)]
+        groups: list[list[Rollout]] = [[] for _ in examples]
+        for slot, completion in ledger.close():
+            # A reward is held to its own time limit, however long that is.
+            self._beat("scoring", self.rewards.timeout_seconds if self.rewards else 0)
+            groups[slot // group_size].append(completion.rollout())
         seconds = (generated_at - started, time.perf_counter() - generated_at)
-        return Rollouts(groups, self.rewards is not None, *seconds)
+        return Rollouts(groups, self.rewards is not None, *seconds, ledger.account)
 
-    def _read(self, output: Generated, sampling: Sampling) -> tuple[Generated, str, bool]:
-        """The completion up to its end, its text, and whether the token limit cut it off."""
-        has_ended = output.tokens[-1] in sampling.end_tokens
-        body = output.tokens[:-1] if has_ended else output.tokens
-        length, text, has_stopped = self.chat.cut_at_stop(body, sampling.stop)
-        if has_stopped:
-            output = Generated(output.tokens[:length], output.logprobs[:length])
-        return output, text, not (has_ended or has_stopped)
+    def _generate(
+        self, prompts: list[list[int]], sampling: Sampling, ledger: Ledger[_Completion]
+    ) -> None:
+        def finished(index: int, output: Generated) -> None:
+            self._beat("generating")
+            ledger.announce(index, output)
+
+        self._beat("generating")
+        takes_callback = len(inspect.signature(self.sampler.generate).parameters) > 2
+        ledger.settle(self.sampler.generate(prompts, sampling, *[finished] * takes_callback))
+
+    def _beat(self, activity: str, allowance: float = 0.0) -> None:
+        if self.pulse:
+            self.pulse.beat(activity, allowance)

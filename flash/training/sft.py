@@ -5,6 +5,7 @@ import numpy as np
 from flash.data.order import rows_for_step
 from flash.data.store import Example
 from flash.runs.jsonl import Record
+from flash.runs.pulse import Pulse
 from flash.training.backend import SftBackend, TrainSequence
 from flash.training.job import Job
 
@@ -14,11 +15,13 @@ EVAL_ROWS_AT_ONCE = 1024
 class Sft:
     def __init__(self, job: Job, backend: SftBackend) -> None:
         self._job, self._backend = job, backend
+        self._pulse = Pulse(job.run)
 
     def step(self, step: int, learning_rate: float) -> Record:
         train, store = self._job.config.train, self._job.data.train.examples
         rows = rows_for_step(step, len(store), train.batch_size, train.seed, keep_partial=True)
         batch = sft_batch(store.take(rows))
+        self._pulse.beat("updating")
         return self._backend.update([batch], learning_rate) | {
             "rows": len(batch),
             "tokens": _trained_tokens(batch),
@@ -29,6 +32,7 @@ class Sft:
         assert self._job.data.eval
         store, total, tokens = self._job.data.eval.examples, 0.0, 0
         for start in range(0, len(store), EVAL_ROWS_AT_ONCE):
+            self._pulse.beat("evaluating")
             batch = sft_batch(store.take(range(len(store))[start : start + EVAL_ROWS_AT_ONCE]))
             total += self._backend.measure(batch)["loss"] * _trained_tokens(batch)
             tokens += _trained_tokens(batch)

@@ -1,27 +1,25 @@
 """Runs a planned run on this machine."""
 
 import platform
+import shutil
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from flash import __version__
-from flash.backends.launch import backend_launch, launch_for
-from flash.config.documents import dump_yaml
+from flash.backends.launch import backend_launch
 from flash.config.load import LoadedConfig
-from flash.config.schema import VARIANTS
-from flash.errors import RunError
 from flash.models.files import fetch_weights
 from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory, now
-from flash.runs.events import Events
-from flash.runs.failures import describe
-from flash.runs.redact import redact_values
 from flash.runs.standby import standing_by
-from flash.runs.supervisor import Observer, supervise
+from flash.runs.supervisor import Observer
 from flash.training.job import Job
-from flash.training.loop import publish_adapter
+from flash.training.loop import copy_adapter
 from flash.workers.planning import PlannedRun, choose_machine
+from flash.workers.records import INPUTS_FILE, fingerprints, write_setup
+from flash.workers.recovery import Recovery
 
 PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
 
@@ -70,24 +68,21 @@ def execute(job: Job, planned: PlannedRun, observe: Observer) -> None:
         "backend": job.plan.backend,
         "steps": job.steps,
         "created": now(),
-        "attempts": [{"started": now(), "state": "running"}],
+        "attempts": [{"started": now(), "state": "running", "from_step": 0}],
         "versions": installed_versions(),
     }
-    with run.create(record):
-        try:
-            run.write_text("config.yaml", _resolved_yaml(job))
-            run.write_json("plan.json", planned.as_json())
-            for warning in planned.warnings:
-                Events(run.events_file).warn(warning, warning)
-            supervise(launch_for(job), run, observe)
-            publish_adapter(run, job.steps)
-        except (KeyboardInterrupt, SystemExit):  # Rich exits when its pipe is closed.
-            run.finish("cancelled")
-            raise
-        except Exception as error:
-            run.finish("failed", describe(error))
-            raise RunError(f"The run failed: {describe(error)}\nLog: {run.log_file}") from None
-        run.finish("succeeded")
+
+    def write_inputs() -> None:
+        write_setup(job, planned)
+        run.write_json(INPUTS_FILE, fingerprints(job))
+        shutil.rmtree(run.start_adapter, ignore_errors=True)
+        if job.adapter.init_from:
+            copy_adapter(Path(job.adapter.init_from), run.start_adapter)
+
+    with run.create(record, write_inputs):
+        if job.adapter.init_from:
+            job = replace(job, adapter=replace(job.adapter, init_from=str(run.start_adapter)))
+        Recovery(job, planned, observe).see_through(planned.warnings)
 
 
 def installed_versions() -> dict[str, str | None]:
@@ -99,15 +94,3 @@ def installed_versions() -> dict[str, str | None]:
 
     own = {"flash": __version__, "python": platform.python_version()}
     return own | {package: find(package) for package in PACKAGES}
-
-
-def _resolved_yaml(job: Job) -> str:
-    """A config that repeats the run when given a new output."""
-    values = job.config.model_dump(mode="json")
-    # Written out, these would outrank a different variant given on top of this file.
-    preset = VARIANTS[job.config.grpo.variant]
-    values["grpo"] |= {key: None for key in preset if values["grpo"][key] == preset[key]}
-    if job.adapter.init_from:
-        adapter = job.adapter
-        values["lora"] |= {"rank": adapter.rank, "alpha": adapter.alpha, "targets": adapter.targets}
-    return dump_yaml(redact_values(values))

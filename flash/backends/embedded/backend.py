@@ -7,8 +7,9 @@ import torch
 from flash.backends.embedded.generate import TorchSampler
 from flash.data.chat import Chat
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Request, Scored
-from flash.training.backend import Generated, Sampling, TrainSequence
+from flash.training.backend import Finished, Generated, Sampling, TrainSequence
 from flash.training.job import Job
 from flash.training.learner import Learner
 from flash.training.local_teacher import LocalTeacher
@@ -20,19 +21,25 @@ class EmbeddedBackend:
         config, plan = job.config, job.plan
         dtype, device = getattr(torch, plan["dtype"]), torch.device(plan["device"])
         base = load_base(job.model_folder, dtype, config.trust_remote_code, device)
+        # On a CPU one update can outlast the watchdog, so every pass counts as progress.
+        pulse = Pulse(job.run)
+        base.get_input_embeddings().register_forward_hook(pulse.again)
         self.model = AdaptedModel(base, job.adapter, config.train.seed, config.model)
         optimizer = torch.optim.AdamW(
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
         )
         if job.algorithm != "sft":
-            self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"], config.train.seed)
+            self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"])
         self._learner = Learner(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:
             teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)
+            teacher.get_input_embeddings().register_forward_hook(pulse.again)
             self._teacher = LocalTeacher(job, LanguageModel(teacher), Ranks())
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
-        return self._sampler.generate(prompts, sampling)
+    def generate(
+        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+    ) -> list[Generated]:
+        return self._sampler.generate(prompts, sampling, finished)
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         return self._learner.update(batches, learning_rate)
@@ -45,3 +52,6 @@ class EmbeddedBackend:
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self._learner.load(folder)

@@ -1,5 +1,6 @@
 """Batched sampling with a KV cache."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,30 +8,40 @@ from torch import Tensor
 
 from flash.data.chat import Chat
 from flash.models.adapted import LanguageModel
-from flash.training.backend import Generated, Sampling
+from flash.training.backend import Finished, Generated, Sampling
 
 
 class TorchSampler:
     """Not transformers' generate(), which mixes in the model's own sampling defaults, reads each
     prompt once per completion, and keeps computing rows that have ended."""
 
-    def __init__(self, model: LanguageModel, chat: Chat, slots: int, seed: int) -> None:
+    def __init__(self, model: LanguageModel, chat: Chat, slots: int, seed: int = 0) -> None:
         self._model, self._chat, self._slots = model, chat, slots
         self._vocab_size = len(chat.tokenizer)
-        self._random = torch.Generator(model.device).manual_seed(seed)
+        self._seed, self._random = seed, torch.Generator(model.device)
 
     @torch.no_grad()
-    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+    def generate(
+        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+    ) -> list[Generated]:
+        self._random.manual_seed(self._seed + sampling.seed)
         self._model.set_training(False)
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         outputs = [Generated([], []) for _ in prompts]
         with self._model.autocast():
             for start in range(0, len(prompts), self._slots):
                 batch = by_length[start : start + self._slots]
-                self._fill([outputs[i] for i in batch], [prompts[i] for i in batch], sampling)
+                live = [outputs[index] for index in batch]
+                for row in self._fill(live, [prompts[index] for index in batch], sampling):
+                    if finished:
+                        finished(batch[row], live[row])
         return outputs
 
-    def _fill(self, live: list[Generated], prompts: list[list[int]], sampling: Sampling) -> None:
+    def _fill(
+        self, live: list[Generated], prompts: list[list[int]], sampling: Sampling
+    ) -> Iterator[int]:
+        """Gives the place of each completion as it ends."""
+        places = list(range(len(live)))
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         width = max(map(len, distinct))
         tokens_RW = self._tensor([(0,) * (width - len(p)) + p for p in distinct])
@@ -48,6 +59,9 @@ class TorchSampler:
                 output.tokens.append(token)
                 output.logprobs.append(logprob)
             going = [row for row, output in enumerate(live) if not self._is_over(output, sampling)]
+            still_going = [places[row] for row in going]
+            yield from sorted(set(places).difference(still_going))
+            places = still_going
             if not going:
                 return
             if len(going) < len(live):

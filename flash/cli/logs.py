@@ -1,0 +1,41 @@
+"""`flash runs logs`."""
+
+import json
+import time
+
+from flash.cli.output import print_json, say
+from flash.redact import redact
+from flash.runs.catalog import find_run
+from flash.runs.jsonl import Follower
+
+POLL_SECONDS = 0.2
+
+
+def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) -> None:
+    run = find_run(name)
+    log = Follower(run.log_file)
+    if last is not None:
+        log.skip(but=last)
+    if not follow:
+        lines = _texts(log, to_the_end=True)
+        if as_json:
+            print_json({"path": str(run.log_file), "lines": lines})
+        elif lines:
+            say("\n".join(lines))
+        return
+    is_running = True
+    while is_running:
+        # Asked before reading, so that the owner's last words are not missed.
+        is_running = run.is_owned()
+        for line in _texts(log, to_the_end=not is_running):
+            if as_json:
+                print(json.dumps({"line": redact(line)}), flush=True)
+            else:
+                say(line)
+        time.sleep(POLL_SECONDS * is_running)
+
+
+def _texts(log: Follower, to_the_end: bool) -> list[str]:
+    # Of a progress bar, which redraws its line, only the last state is of use.
+    lines = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in log.lines(to_the_end))
+    return [line.decode(errors="replace") for line in lines]

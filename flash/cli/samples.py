@@ -1,0 +1,52 @@
+"""`flash runs samples`."""
+
+from flash.cli.output import number, print_json, quote_block, say
+from flash.errors import InputError, count
+from flash.runs.catalog import find_run, named_step
+from flash.runs.jsonl import Record
+from flash.runs.samples import read_samples
+
+SHOWN = 8
+
+
+def show_samples(
+    name: str | None,
+    step: int | None,
+    split: str | None,
+    errors: bool,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    if split not in (None, "train", "eval"):
+        raise InputError(f"--split is '{split}'. It should be train or eval.")
+    run = find_run(name)
+    step = named_step(name, run) if step is None else step
+    samples = read_samples(run, step, split, errors)
+    if as_json:
+        print_json(samples[:limit])
+        return
+    if not samples:
+        if run.record().get("algorithm") == "sft":
+            say("SFT samples nothing. 'flash check sft' shows what it trains on.")
+        else:
+            kind = "completions whose reward failed" if errors else "such completions"
+            say(f"{run.path.name} has no {kind}{'' if step is None else f' at step {step}'}.")
+        return
+    shown, heading = samples[: limit or SHOWN], None
+    for sample in shown:
+        if heading != (heading := (sample["split"], sample.get("attempt"), sample["group"])):
+            say(f"\nStep {sample['step']}, {sample['split']}: {sample['row']}", "bold")
+            quote_block(sample["prompt"])
+        _print_completion(sample)
+    if len(shown) < len(samples):
+        say(f"\nThese are {len(shown)} of {len(samples)}. --limit shows more.", "dim")
+
+
+def _print_completion(sample: Record) -> None:
+    facts = ["reward error" if sample["error"] else f"reward {number(sample['reward'])}"]
+    facts += [f"{name} {number(part)}" for name, part in sample["parts"].items()]
+    facts.append(count(sample["tokens"], "token") + ", cut off" * sample["truncated"])
+    say("  ".join(facts), "red" if sample["error"] else "green")
+    quote_block(sample["completion"])
+    if sample["error"]:
+        say(sample["error"], "red")

@@ -1,0 +1,105 @@
+"""Keeps secrets out of everything that Flash writes or prints."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import IO, Any
+from urllib.parse import quote
+
+MARK = "[redacted]"
+SHORTEST_SECRET = 8
+NAMED_SECRETS = "FLASH_SECRET_VARIABLES"
+"""Lists further variables that hold secrets, separated by commas."""
+_SECRET_WORD = r"(?:token|secret|password|passwd|credentials?|(?:api|access|private)[_-]?key)"
+_SECRET_VARIABLE = re.compile(rf"(?:^|_)(?:{_SECRET_WORD}|key)$", re.IGNORECASE)
+_TOKEN_SHAPES = {
+    "hf_": r"[A-Za-z0-9]{20,}",
+    "sk-": r"[\w-]{20,}",
+    "ghp_": r"[A-Za-z0-9]{30,}",
+    "github_pat_": r"\w{30,}",
+    "AKIA": r"[A-Z0-9]{16}\b",
+    "eyJ": r"[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}",
+}
+# Each pattern comes with text that a match must hold. Looking for that is far quicker, and every
+# completion passes through here.
+_PATTERNS = [
+    (clue, re.compile(pattern))
+    for clue, pattern in (
+        ("://", r"(://)[^/\s@]+(?=@)"),
+        ("Bearer ", r"(\bBearer )(?=\S*\d)[\w.~+/=-]{8,}"),
+        ("Basic ", r"([Aa]uthorization\W{1,5}Basic )[\w+/=]{8,}"),
+        *((start, rf"(\b){start}{rest}") for start, rest in _TOKEN_SHAPES.items()),
+        # In a URL's query or a command's flag. Elsewhere, token=... is as likely a user's own text.
+        ("=", rf"(?i)((?:[?&]|--)[\w-]{{0,32}}(?:{_SECRET_WORD}|signature)=)[^\s&'\"]+"),
+        ("://", r"(?i)([?&](?:key|sig)=)[^\s&'\"]{8,}"),
+        ("--", rf"(?i)(--[\w-]{{0,32}}{_SECRET_WORD} )(?=\S*\d)[\w.~+/=][\w.~+/=-]{{7,}}"),
+    )
+]
+
+
+def redact(text: str) -> str:
+    for secret in environment_secrets():
+        text = text.replace(secret, MARK)
+    for clue, pattern in _PATTERNS:
+        if clue in text:
+            text = pattern.sub(rf"\1{MARK}", text)
+    return text
+
+
+def redact_values(value: Any) -> Any:
+    """Redacts every string in nested plain data."""
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, dict):
+        return {key: redact_values(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redact_values(item) for item in value]
+    return value
+
+
+def copy_redacted(output: IO[bytes], write: Callable[[bytes], object]) -> None:
+    """Copies a process's output until it ends."""
+    with output:
+        for line in output:
+            # On a full disk, keep reading: the process would block on a pipe that nobody drains.
+            with suppress(OSError):
+                write(redact(line.decode(errors="replace")).encode())
+
+
+class RedactedStream:
+    """Stands in for sys.stderr, where other libraries print their warnings."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def keep_secret(variable: str | None) -> None:
+    """Redacts a variable whatever its name, here and in the processes started from now on."""
+    if variable and variable in os.environ and variable not in _named_secrets():
+        os.environ[NAMED_SECRETS] = ",".join([*_named_secrets(), variable])
+        environment_secrets.cache_clear()
+
+
+@cache
+def environment_secrets() -> list[str]:
+    named, forms = _named_secrets(), set()
+    for name, value in os.environ.items():
+        if name in named or _SECRET_VARIABLE.search(name):
+            # Output is redacted line by line, and a URL holds a key in its quoted form.
+            forms |= {value, *map(str.strip, value.splitlines())}
+            if len(value) >= SHORTEST_SECRET:
+                forms.add(quote(os.fsencode(value), safe=""))
+    return sorted((form for form in forms if len(form) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _named_secrets() -> list[str]:
+    return [name for name in os.environ.get(NAMED_SECRETS, "").split(",") if name]

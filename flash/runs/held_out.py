@@ -1,0 +1,37 @@
+"""Which evaluation of a run is the best, and how long ago that was."""
+
+from collections.abc import Iterable
+
+from flash.runs.jsonl import Record
+
+_MEASURES = {"sft": ("eval_loss", -1), "grpo": ("eval_reward", 1), "opd": ("eval_teacher_kl", -1)}
+"""Each algorithm's held-out metric, and the sign that makes more of it better."""
+
+
+class HeldOut:
+    def __init__(self, algorithm: str, metrics: Iterable[Record] = ()) -> None:
+        self._name, self._sign = _MEASURES[algorithm]
+        self._scores: dict[int, float] = {}
+        self.last_step: int | None = None
+        for line in metrics:
+            self.add(line)
+
+    def add(self, line: Record) -> None:
+        if self._name in line:
+            self.last_step = line["step"]
+            if line[self._name] is not None:
+                self._scores[line["step"]] = self._sign * line[self._name]
+
+    def best(self, among: Iterable[int] | None = None) -> int | None:
+        """The latest of the steps with the best score."""
+        steps = self._scores.keys() if among is None else self._scores.keys() & set(among)
+        return max(steps, key=lambda step: (self._scores[step], step), default=None)
+
+    @property
+    def last_improvement(self) -> int:
+        """The step that first reached the best score."""
+        return max(self._scores, key=lambda step: (self._scores[step], -step), default=0)
+
+    @property
+    def since_best(self) -> int:
+        return sum(step > self.last_improvement for step in self._scores)

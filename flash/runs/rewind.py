@@ -1,0 +1,29 @@
+"""Takes a run directory back to a checkpoint, so that every later step is recorded once."""
+
+from flash.runs import jsonl
+from flash.runs.checkpoints import newest_whole, remove_drafts, set_aside
+from flash.runs.directory import RunDirectory
+
+
+def rewind(run: RunDirectory, step: int | None = None) -> tuple[int, list[str]]:
+    """Goes back to `step`, or to the newest whole checkpoint. Returns that step, and warnings.
+
+    It can be cut short and done again, and it needs no room on the disk.
+    """
+    newest, damaged = newest_whole(run)
+    step, warnings = newest if step is None else step, []
+    remove_drafts([run.path, run.checkpoint(0).parent])
+    for later in reversed([n for n in run.checkpoint_steps() if n > step]):
+        label = "damaged" if later in damaged else "abandoned"
+        kept = set_aside(run.checkpoint(later), f"step-{later}.{label}")
+        why = f"is damaged: {damaged[later]}" if later in damaged else f"comes after step {step}"
+        warnings.append(f"Checkpoint step-{later} {why}. It is set aside as {kept.name}.")
+    last = jsonl.cut_back(run.metrics_file, lambda line: line.get("step", 0) <= step)
+    # A step is saved before it is evaluated, so that evaluation may be unfinished.
+    is_evaluated = last is not None and last.get("step") == step and "loss" not in last
+    jsonl.cut_back(
+        run.samples_file,
+        lambda line: (line.get("step", 0), line.get("split") == "eval") <= (step, is_evaluated),
+    )
+    jsonl.cut_back(run.events_file, lambda _: True)
+    return step, warnings

@@ -186,8 +186,30 @@ def test_merged_weights_are_pefts_and_leave_the_base_alone(tmp_path, family):
 
     for name, weight in [*merger.weights(), *merger.weights()]:
         assert torch.allclose(weight.float(), expected[name], rtol=2**-7, atol=1e-7)
-    assert len(merger.names) == len(model.weights) // 2
+    assert len(dict(merger.weights())) == len(model.weights) // 2
 
     next(iter(model.weights.values())).data[0, 0] = float("nan")
     with pytest.raises(RunError, match="not finite"):
         merger.weights()
+
+
+@pytest.mark.parametrize("withheld", [None, "v_proj", "_proj"])
+def test_an_engine_that_keeps_an_old_weight_is_caught_however_it_stores_them(tiny_model, withheld):
+    model, _ = adapted(tiny_model)
+    held = load_base(tiny_model, torch.bfloat16, False).state_dict()
+
+    def load(weights):
+        held.update({n: w for n, w in weights if not (withheld and withheld in n)})
+        for layer in ("model.layers.0.", "model.layers.1."):
+            stack = [held[f"{layer}self_attn.{part}_proj.weight"] for part in "qkvo"]
+            yield f"renamed.{layer}stacked", torch.cat(stack)
+            yield from ((n, w.T) for n, w in held.items() if n.startswith(f"{layer}mlp"))
+
+    if withheld is None:
+        Merger(model.module, 0).deliver(load)
+        assert not held["model.layers.0.mlp.up_proj.weight"].equal(
+            model.module.model.layers[0].mlp.up_proj.base_layer.weight.bfloat16()
+        )
+    else:
+        with pytest.raises(RunError, match=f"did not take the adapter's .*{withheld}"):
+            Merger(model.module, 0).deliver(load)

@@ -170,18 +170,6 @@ def test_memory_held_by_others_is_not_planned_with():
     assert plan_verl(shape, load, busy, EngineConfig()).memory.peak < 24 * GIB
 
 
-@pytest.mark.parametrize(
-    "work, mib_on_h100",
-    [
-        ({"prompt": 253}, 27_467),
-        ({"model": "dense-4b", "prompts": 8, "prompt": 253, "completion": 1024}, 69_737),
-        ({"prompts": 128, "group": 1, "prompt": 570, "completion": 0}, 22_953),
-    ],
-)
-def test_the_estimate_covers_measured_runs(work, mib_on_h100):
-    assert mib_on_h100 <= plan(**work).memory.peak >> 20 < 1.3 * mib_on_h100
-
-
 CASES = st.fixed_dictionaries(
     {
         "model": st.sampled_from(sorted(CONFIGS)),

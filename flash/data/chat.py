@@ -50,6 +50,10 @@ class Chat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
+    def ends_at_stop(self, tokens: list[int], stops: list[str]) -> bool:
+        # A token holds at least a byte, so a stop string spans no more tokens than it has bytes.
+        return any(stop in self.decode(tokens[-len(stop.encode()) - 1 :]) for stop in stops)
+
     def cut_at_stop(self, tokens: Sequence[int], stop: Sequence[str]) -> tuple[int, str, bool]:
         """The tokens and text up to the end of the first stop string, and whether there was one."""
         text = self.decode(tokens)

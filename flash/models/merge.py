@@ -1,6 +1,6 @@
 """The base weights with the adapter added in, for an engine that then samples at full speed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from flash.errors import RunError
 
 DROPPED_BITS = 1 << 16
+Weights = Iterable[tuple[str, Tensor]]
 
 
 class Merger:
@@ -21,15 +22,29 @@ class Merger:
         self._adapter = [weight for weight in base.parameters() if weight.requires_grad]
         self._random = torch.Generator(self._adapter[0].device).manual_seed(seed)
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._layers)
+    def deliver(self, load: Callable[[Weights], Weights]) -> None:
+        """`load` takes the weights, and returns all that the engine then holds. An engine may pass
+        over a name in silence, so one layer of each kind is read back."""
+        witnesses = {}
 
-    def weights(self, names: list[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        def watched() -> Iterator[tuple[str, Tensor]]:
+            for name, weight in self.weights():
+                witnesses[name.split(".")[-2]] = name, weight
+                yield name, weight
+
+        held = dict(load(watched()))
+        absent = [name for name, weight in witnesses.values() if not _is_held(name, weight, held)]
+        if absent or not witnesses:
+            raise RunError(
+                f"The engine did not take the adapter's {[*absent, 'weights'][0]}, and would "
+                "sample without it. Set engine.merge_adapter=false."
+            )
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
         """By their names in the model's checkpoint, one at a time."""
         if not torch.nn.utils.get_total_norm(self._adapter).isfinite():
             raise RunError("The adapter's weights are not finite. Lower train.learning_rate.")
-        return ((name, self._merge(self._layers[name])) for name in names or self._layers)
+        return ((name, self._merge(layer)) for name, layer in self._layers.items())
 
     @torch.no_grad()
     def _merge(self, layer: LoraLayer) -> Tensor:
@@ -37,6 +52,20 @@ class Merger:
         exact = layer.base_layer.weight.to(down.device).to(torch.float32, copy=True)
         factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
         return round_at_random(exact.addmm_(*factors, alpha=layer.scaling["default"]), self._random)
+
+
+def _is_held(name: str, weight: Tensor, held: dict[str, Tensor]) -> bool:
+    """Engines rename, stack and transpose weights. This looks for each row in the same block."""
+
+    def block(name: str) -> list[str]:
+        return [part for part in name.split(".") if part.isdigit()]
+
+    def checksums(matrix: Tensor) -> Tensor:
+        return matrix.to(torch.bfloat16).view(torch.int16).sum(1)
+
+    near = [one for n, one in held.items() if block(n) == block(name) and one.dim() == 2]
+    rows = torch.cat([checksums(one) for one in near or [weight[:0]]])
+    return any(torch.isin(checksums(turned), rows).all() for turned in (weight, weight.T))
 
 
 def round_at_random(exact: Tensor, random: torch.Generator) -> Tensor:

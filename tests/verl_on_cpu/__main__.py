@@ -27,7 +27,8 @@ class Engine:
 
     def load_merged(self, weights):
         assert self.is_awake and self.merges
-        return not self.base.load_state_dict(dict(weights), strict=False).unexpected_keys
+        self.base.load_state_dict(dict(weights), strict=False)
+        return self.base.named_parameters()
 
     def load_folder(self, folder):
         assert self.is_awake and not self.merges

@@ -28,7 +28,7 @@ class TorchSampler:
         self._model.set_training(False)
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         outputs = [Generated([], []) for _ in prompts]
-        with self._model.autocast():
+        with self._model.autocast(), self._model.unpacked():
             for start in range(0, len(prompts), self._slots):
                 batch = by_length[start : start + self._slots]
                 live = [outputs[index] for index in batch]
@@ -86,11 +86,7 @@ class TorchSampler:
     def _is_over(self, output: Generated, sampling: Sampling) -> bool:
         if output.tokens[-1] in sampling.end_tokens or len(output.tokens) >= sampling.max_tokens:
             return True
-        # A token holds at least a byte, so a stop string spans no more tokens than it has bytes.
-        return any(
-            stop in self._chat.decode(output.tokens[-len(stop.encode()) - 1 :])
-            for stop in sampling.stop
-        )
+        return self._chat.ends_at_stop(output.tokens, sampling.stop)
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self._model.device)

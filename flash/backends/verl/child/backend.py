@@ -46,15 +46,15 @@ class VerlBackend:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         self._set_engines_awake(True)
-        pieces = waves(self._job, prompts)
-        return [generated for wave in pieces for generated in self._generate_wave(wave, sampling)]
+        pieces = waves(self._job, prompts, sampling)
+        return [generated for wave in pieces for generated in self._generate_wave(*wave)]
 
     def _generate_wave(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
         # Whole runs of neighbours, so that a group's prompt is computed on one replica.
         size = ceil(len(prompts) / len(self._replicas))
         shares = self._wait(
             replica.server_handle.generate_batch.remote(
-                prompts[index * size : (index + 1) * size], sampling, self._version
+                prompts[index * size : (index + 1) * size], sampling.reseeded(index), self._version
             )
             for index, replica in enumerate(self._replicas)
         )
@@ -75,6 +75,11 @@ class VerlBackend:
 
     def save(self, folder: Path) -> None:
         self._workers.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self._workers.load(folder)
+        self._workers.export_adapter(self._exchange)
+        self._sync()
 
     def _make_replicas(self, config: DictConfig) -> list[Any]:
         # Imported here, so that vLLM loads while the workers start.

@@ -13,6 +13,7 @@ from verl.workers.engine import EngineRegistry, FSDPEngine
 
 from flash.backends.launch import ENGINE_VENDOR
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.runs.pulse import Pulse
 from flash.training.job import Job
 from flash.training.learner import Learner
 from flash.training.local_teacher import LocalTeacher
@@ -37,6 +38,9 @@ class LoraEngine(FSDPEngine):
         self._models = [self.module]
         if job.teacher and job.teacher.shape:
             self._models.append(self._load(job.teacher.folder).requires_grad_(False))
+        for module in self._models:
+            # Every pass counts as progress, however long the update is.
+            module.get_input_embeddings().register_forward_hook(Pulse(job.run).again)
         if job.plan["shard_trainer"]:
             for module in self._models:
                 self._shard(module)

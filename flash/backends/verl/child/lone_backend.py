@@ -1,6 +1,7 @@
 """One GPU: verl's worker and vLLM's engine live in the child itself, and Ray is never started."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,10 @@ from flash.backends.verl.child.config import load_config
 from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
-from flash.errors import RunError
 from flash.models.merge import Merger
 from flash.runs.events import Events
 from flash.teachers.scoring import Request, Scored
-from flash.training.backend import Generated, Sampling, TrainSequence
+from flash.training.backend import Finished, Generated, Sampling, TrainSequence
 from flash.training.job import Job
 
 
@@ -34,20 +34,21 @@ class LoneBackend:
         self._set_engine_awake(False)
         self._worker.rehearse()
         self._sync()
-        if self._server.merges:
-            self._check_names()
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
-        def has_stopped(tokens: list[int]) -> bool:
-            tails = ((stop, tokens[-len(stop.encode()) - 1 :]) for stop in sampling.stop)
-            return any(stop in self._chat.decode(tail) for stop, tail in tails)
+    def generate(
+        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+    ) -> list[Generated]:
+        has_stopped = partial(self._chat.ends_at_stop, stops=sampling.stop)
+        outputs: list[Generated] = []
+
+        def announce(index: int, output: Generated) -> None:
+            if finished:
+                finished(len(outputs) + index, output)
 
         self._set_engine_awake(True)
-        return [
-            generated
-            for wave in waves(self._job, prompts)
-            for generated in self._server.complete(wave, sampling, has_stopped)
-        ]
+        for wave, its_sampling in waves(self._job, prompts, sampling):
+            outputs += self._server.complete(wave, its_sampling, has_stopped, announce)
+        return outputs
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         self._set_engine_awake(False)
@@ -64,6 +65,10 @@ class LoneBackend:
     def save(self, folder: Path) -> None:
         self._worker.save(folder)
 
+    def load(self, folder: Path) -> None:
+        self._worker.load(folder)
+        self._sync()
+
     def _start_server(self, config: DictConfig) -> Any:
         from flash.backends.verl.child.lone_server import LoneServer
 
@@ -79,17 +84,7 @@ class LoneBackend:
     def _sync(self) -> None:
         self._set_engine_awake(True)
         if self._server.merges:
-            self._server.load_merged(self._merger.weights())
-            get_torch_device().synchronize()
+            self._merger.deliver(self._server.load_merged)
         else:
             self._worker.export_adapter(self._job.scratch / "adapter")
             self._server.load_folder(str(self._job.scratch / "adapter"))
-
-    def _check_names(self) -> None:
-        """vLLM passes over a weight that it has no place for. One of each kind is tried alone."""
-        for name in {name.split(".")[-2]: name for name in self._merger.names}.values():
-            if not self._server.load_merged(self._merger.weights([name])):
-                raise RunError(
-                    f"vLLM has no place for {name}, and would sample without the adapter there. "
-                    "Set engine.merge_adapter=false."
-                )

@@ -2,16 +2,16 @@
 
 import argparse
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from omegaconf import DictConfig
-from torch import Tensor
 from verl.utils.device import set_expandable_segments
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import ModelRegistry
+from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
@@ -19,7 +19,8 @@ from vllm.v1.executor import Executor
 from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sampling_params
 from flash.backends.verl.child.vllm_worker import lora_request
 from flash.errors import RunError
-from flash.training.backend import Generated, Sampling
+from flash.models.merge import Weights
+from flash.training.backend import Finished, Generated, Sampling
 
 
 class LoneServer(LoraServer):
@@ -41,9 +42,11 @@ class LoneServer(LoraServer):
         set_expandable_segments(True)
 
     async def run_server(self, args: argparse.Namespace) -> None:
-        # Merged weights reach only an unquantized engine in this process.
-        is_reachable = not args.quantization and args.distributed_executor_backend == "uni"
-        self.merges = is_reachable and not args.enable_lora
+        # Merged weights reach only a bfloat16 engine in this process.
+        is_plain = not args.quantization and args.dtype == "bfloat16"
+        self.merges = (
+            is_plain and args.distributed_executor_backend == "uni" and not args.enable_lora
+        )
         args.enable_lora = not self.merges
         for name in self.model_config.hf_config.architectures or ():
             # vLLM would import itself in another process, just to look at the class.
@@ -54,11 +57,11 @@ class LoneServer(LoraServer):
         vocab_size = len(self.model_config.tokenizer)
         self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
 
-    def load_merged(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
-        """Returns whether vLLM had a place for any."""
-        loaded = self.engine.model_executor.driver_worker.get_model().load_weights(weights)
+    def load_merged(self, weights: Weights) -> Weights:
+        model = self.engine.model_executor.driver_worker.get_model()
+        model.load_weights(weights)
         check_adapter_swap([], self.engine.reset_prefix_cache())
-        return bool(loaded)
+        return list(model.named_parameters())
 
     def load_folder(self, folder: str) -> None:
         unused = self.engine.collective_rpc("replace_adapter", args=(folder,))
@@ -76,11 +79,13 @@ class LoneServer(LoraServer):
         prompts: list[list[int]],
         sampling: Sampling,
         has_stopped: Callable[[list[int]], bool],
+        finished: Finished,
     ) -> list[Generated]:
         """Steps the engine's core. vLLM's output processor would add a third to each step of a
         small model, to build objects that nothing here reads."""
         if not (self.merges or self._adapter):
             raise RunError("vLLM holds no adapter, and would sample from the base model.")
+        set_random_seed(sampling.seed)
         outputs, core = [Generated([], []) for _ in prompts], self.engine.engine_core
         live = {self._submit(prompt, sampling): index for index, prompt in enumerate(prompts)}
         # The core still has work after the last token: a step in flight, and slots to free.
@@ -95,8 +100,9 @@ class LoneServer(LoraServer):
                         continue
                     core.abort_requests([news.request_id])
                 elif news.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
-                    raise RunError(f"vLLM gave up on a completion ({news.finish_reason}).")
-                del live[news.request_id]
+                    outputs[live.pop(news.request_id)] = Generated([], [])
+                    continue
+                finished(live.pop(news.request_id), output)
         return outputs
 
     def _submit(self, prompt: list[int], sampling: Sampling) -> str:

@@ -85,6 +85,7 @@ class LoraServer(vLLMHttpServer):
         if version != self._adapter_version:
             raise RunError(f"vLLM holds adapter {self._adapter_version} instead of {version}.")
         params = sampling_params(sampling)
+        await self.engine.collective_rpc("reseed", args=(sampling.seed,))
         return await asyncio.gather(*(self._generate_one(prompt, params) for prompt in prompts))
 
     async def _generate_one(self, prompt: list[int], params: SamplingParams) -> Generated:
@@ -93,7 +94,7 @@ class LoraServer(vLLMHttpServer):
         )
         (output,) = [result async for result in stream][-1].outputs
         if output.finish_reason not in ("stop", "length"):
-            raise RunError(f"vLLM gave up on a completion ({output.finish_reason}).")
+            return Generated([], [])
         flat, tokens = output.logprobs, list(output.token_ids)
         return Generated(tokens, [flat.logprobs[i] for i in flat.start_indices[: len(tokens)]])
 

@@ -49,6 +49,9 @@ class LoraSftTrainer(SFTTrainer):
     def save(self, folder: Path) -> None:
         self.engine.learner.save(folder)
 
+    def load(self, folder: Path) -> None:
+        self._call_learner(*self._share(("load", folder)))
+
     def _call_learner(self, method: str, *arguments: Any) -> dict[str, float]:
         metrics: dict[str, float] = getattr(self.engine.learner, method)(*arguments)
         return metrics

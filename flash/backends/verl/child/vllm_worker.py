@@ -11,6 +11,7 @@ from verl.workers.rollout.vllm_rollout.utils import (
     vLLMColocateWorkerExtension,
 )
 from vllm.lora.request import LoRARequest
+from vllm.utils.torch_utils import set_random_seed
 
 from flash.backends.launch import EVENTS_VARIABLE
 from flash.runs.events import Events
@@ -27,6 +28,9 @@ class LoraLoader(vLLMColocateWorkerExtension):
     def __new__(cls, **kwargs: Any) -> Any:
         logging.getLogger("vllm").addHandler(_ErrorReporter())
         return super().__new__(cls, **kwargs)
+
+    def reseed(self, seed: int) -> None:
+        set_random_seed(seed)
 
     def replace_adapter(self, folder: str) -> list[str]:
         """Returns the adapter's layers that the engine has no match for. vLLM skips those."""

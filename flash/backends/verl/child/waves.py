@@ -1,10 +1,16 @@
 """How many prompts go to vLLM at once."""
 
+from collections.abc import Iterator
+
+from flash.training.backend import Sampling
 from flash.training.job import Job
 
 
-def waves(job: Job, prompts: list[list[int]]) -> list[list[list[int]]]:
+def waves(
+    job: Job, prompts: list[list[int]], sampling: Sampling
+) -> Iterator[tuple[list[list[int]], Sampling]]:
     """An evaluation goes in waves: each prompt admitted mid-way costs a pass with no graph."""
     rollout = job.config.rollout
     size = max(rollout.prompts_per_step * rollout.group_size, job.plan["max_num_seqs"])
-    return [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    for start in range(0, len(prompts), size):
+        yield prompts[start : start + size], sampling.reseeded("wave", start)

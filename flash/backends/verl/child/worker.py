@@ -54,3 +54,7 @@ class LoraWorker(ActorRolloutRefWorker):
     def save(self, folder: Path) -> None:
         if self.rank == 0:
             self.engine.learner.save(folder)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load(self, folder: Path) -> None:
+        self.engine.learner.load(folder)

@@ -1,0 +1,43 @@
+"""What today's planner predicts for each measured run.
+
+python -m benchmarks.predictions
+"""
+
+import json
+
+from benchmarks.workloads import ROOT
+from flash.config.schema import EngineConfig
+from flash.plan.facts import ModelShape, Workload
+from flash.plan.gpus import find_gpu
+from flash.plan.layouts import Layout, Problem
+from flash.runs.jsonl import Record
+
+MEASURED = ROOT / "benchmarks" / "results" / "memory.json"
+
+
+def measured_runs() -> dict[str, Record]:
+    return json.loads(MEASURED.read_bytes())
+
+
+def predicted_mib(run: Record) -> int:
+    """For the settings that the run had, which need not be those that would be chosen today."""
+    pins, teacher = EngineConfig(**run["settings"]), run["workload"]["teacher"]
+    load = Workload(**run["workload"] | {"teacher": teacher and ModelShape(**teacher)})
+    layout = Layout(
+        tensor_parallel=1,
+        offload=bool(pins.offload_trainer),
+        fp8=pins.kv_cache_dtype == "fp8",
+        shard=False,
+        sleep=pins.engine_mode == "sleep",
+        checkpointing=bool(pins.gradient_checkpointing),
+        slots=pins.max_num_seqs or 1,
+        micro_batch_tokens=run["settings"]["micro_batch_tokens"],
+    )
+    problem = Problem(ModelShape(**run["model"]), load, find_gpu("h100"), 1, pins)
+    return problem.estimate(layout).peak >> 20
+
+
+if __name__ == "__main__":
+    for name, run in measured_runs().items():
+        predicted, measured = predicted_mib(run), run["peak_mib"]
+        print(f"| `{name}` | {predicted:,} | {measured:,} | {predicted / measured - 1:+.1%} |")

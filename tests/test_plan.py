@@ -85,7 +85,7 @@ def test_fp8_is_chosen_only_where_it_buys_room():
 
 
 def test_reasons_stay_true():
-    spared = plan("dense-4b", "rtx4090", prompts=1, group=2, completion=16_384)
+    spared = plan("dense-4b", "rtx4090", prompts=1, group=2, completion=20_480)
     assert "moving the trainer's weights" in spared.settings["kv_cache_dtype"].reason
     overruled = plan(gpu="rtx3090", enforce_eager=False)
     assert "against the rule" in overruled.settings["enforce_eager"].reason

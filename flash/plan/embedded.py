@@ -94,13 +94,21 @@ def plan_embedded(model: ModelShape, load: Workload, machine: Machine, pins: Eng
         "max_model_len": rules.max_model_len(load),
         "micro_batch_tokens": Setting(tokens, "as many as fit and keep the device busy"),
         "gradient_checkpointing": rules.gradient_checkpointing(checkpointing),
-        "packing": Setting(False, "the reference path pads, and uses the model's own attention"),
+        "packing": _packing(model, load),
         "fused_layers": Setting(False, "the reference path runs the model's own layers"),
         "agent_loop_workers": rules.agent_loop_workers(load, machine),
     }
     return Plan(
         "embedded", gpu, 1, finished(settings, pins, load.generates), problem.estimate(*solved)
     )
+
+
+def _packing(model: ModelShape, load: Workload) -> Setting[bool]:
+    if model.packable and load.group_size > 1:
+        return Setting(True, "a group's prompt is then computed once")
+    if model.packable:
+        return Setting(False, "there is no prompt to share, so the model keeps its own attention")
+    return rules.packing(model)
 
 
 def _device(machine: Machine, pins: EngineConfig) -> Setting[str]:

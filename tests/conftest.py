@@ -2,6 +2,8 @@ import json
 import os
 import signal
 import sys
+import time
+from contextlib import nullcontext
 
 import pytest
 import yaml
@@ -28,6 +30,10 @@ def reward(completion):
     letters = sum(character.isascii() and character.isalpha() for character in completion)
     return {"score": letters / 8, "length": len(completion)}
 """
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=3, help="How many seeds test_kills.py runs.")
 
 
 @pytest.fixture(scope="session")
@@ -100,6 +106,49 @@ def make_job(project, tmp_path_factory):
         return job
 
     return make
+
+
+@pytest.fixture
+def backend_here(monkeypatch):
+    """Makes `flash` run its backend in this process, which spares seconds of imports."""
+    from flash.backends.embedded.__main__ import work
+    from flash.runs.events import Events
+    from flash.runs.stopping import Stopped
+    from flash.runs.supervisor import Attempt
+    from flash.training.job import Job
+
+    def supervise(attempt, launch):
+        job = Job.load(launch.command[-2])
+        try:
+            work(job, Events(job.run.events_file))
+        except Stopped:
+            raise KeyboardInterrupt from None
+        finally:
+            attempt._relay()
+
+    monkeypatch.setattr(Attempt, "supervise", supervise)
+    monkeypatch.setattr("flash.cli.train.backend_standing_by", lambda *_: nullcontext())
+
+
+def many_held_out_rows(project):
+    """Enough of them that sampling noise does not decide a test."""
+    rows = [{"prompt": f"Say {'hi' * (n % 5)} {n}", "answer": str(n)} for n in range(24, 280)]
+    tiny.write_rows(project / "test.jsonl", rows)
+
+
+def wait_until(condition, seconds=200, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+    return value
+
+
+def untimed(run):
+    """All that a run computed, which is the same however often it was stopped."""
+    metrics = [{k: v for k, v in line.items() if "_seconds" not in k} for line in run.metrics()]
+    samples = run.samples_file.read_text() if run.samples_file.exists() else ""
+    return metrics, samples, (run.adapter / "adapter_model.safetensors").read_bytes()
 
 
 def train_here(job):

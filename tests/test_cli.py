@@ -24,6 +24,10 @@ finally:
         (["--version"], 0, __version__),
         (["runs", "list"], 0, "no runs"),
         (["runs", "show", "absent"], 2, "no run 'absent'"),
+        *(
+            (["runs", name, "x"], 2, "no run 'x'")
+            for name in ("logs", "samples", "cancel", "resume")
+        ),
         (["gpus"], 0, "RTX 3090"),
         (["train", "grpo", "train.stpes=1"], 2, "Did you mean 'steps'?"),
         (["train", "grpo", "output=."], 2, "never overwrites"),
@@ -56,6 +60,16 @@ def test_check_shows_a_broken_rewards_traceback(project, flash):
     (project / "environment.py").write_text("def reward(completion):\n    return missing")
     result = flash("check", "grpo")
     assert result.code == 2 and "NameError" in result.err and "line 2" in result.err
+
+
+def test_other_libraries_warnings_and_tracebacks_are_redacted(flash, monkeypatch):
+    def leak(_):
+        print("retrying https://me:swordfish@host", file=sys.stderr)
+        raise OSError("https://host/?token=swordfish")
+
+    monkeypatch.setattr("flash.cli.gpus.show_gpus", leak)
+    result = flash("gpus")
+    assert result.code == 1 and "OSError" in result.err and "swordfish" not in result.err
 
 
 def test_users_text_is_printed_as_text(project, flash):

@@ -72,3 +72,37 @@ def test_a_run_that_diverges_at_its_end_fails(guards):
         guards.check_learnt()
     with pytest.raises(RunError, match="diverged"):
         guards.check_evaluation({"step": 3, "eval_loss": None})
+
+
+@pytest.mark.parametrize(
+    "changes, advice",
+    [
+        ({"entropy": 0.05}, "grpo.entropy_coef"),
+        ({"truncated": 0.95}, "rollout.max_completion_tokens"),
+        ({"rollout_kl": 0.03}, "has grown from 0.0010 to 0.0300"),
+    ],
+)
+def test_a_lasting_bad_sign_is_warned_of_once_with_advice(guards, changes, advice):
+    steps(guards, 1, entropy=1.0)
+    steps(guards, 2, **changes)
+    assert guards.warnings() == []
+    steps(guards, 3, **changes)
+    (warning,) = guards.warnings()
+    assert advice in warning
+
+
+def test_an_engine_that_keeps_losing_most_completions_is_a_fault_of_the_machine(guards):
+    for missing in (9, 1, 9, 9):
+        guards.check_rollouts(missing, 16)
+    with pytest.raises(RunError, match="7 completions for 16") as raised:
+        guards.check_rollouts(9, 16)
+    assert raised.value.kind == "infrastructure"
+
+
+def test_a_resumed_run_keeps_its_streaks_and_repeats_no_warning(guards):
+    line = HEALTHY | {"loss": 0, "truncated": 1, "reward_errors": 0, "completions": 2}
+    guards.replay([line, line, line | {"rollout_kl": 1}, line | {"rollout_kl": 1}])
+    assert guards.warnings() == []
+    guards.check_scores([BAD], ["rows:1"])
+    with pytest.raises(RunError, match="policy being trained"):
+        steps(guards, 1, rollout_kl=1)

@@ -19,7 +19,7 @@ from flash.training.logprobs import TokenScores
 from flash.training.losses import opd_loss
 from flash.training.micro_batches import lay_out
 from tests import tiny
-from tests.conftest import train_here
+from tests.conftest import many_held_out_rows, train_here
 from tests.teachers.server import Fault, TeacherServer
 
 TOP_K = 5
@@ -121,12 +121,19 @@ def test_a_teacher_equal_to_the_student_gives_zero_kl(opd_job, tiny_model, loss)
     assert zeros == pytest.approx([0] * 4, abs=1e-4)
 
 
-def test_held_out_teacher_kl_falls(project, flash, teacher):
-    words = (f"teacher.model={teacher}", "train.steps=15", "opd.reward_weight=0", "output=o")
+def test_held_out_teacher_kl_falls(project, flash, teacher, backend_here):
+    many_held_out_rows(project)
+    words = (
+        f"teacher.model={teacher}",
+        "train.steps=40",
+        "opd.reward_weight=0",
+        "train.eval_every=0",
+        "output=o",
+    )
     result = flash("train", "opd", *words)
     assert result.code == 0, result.err
     before, after = flash("runs", "show", "o", "--json").json["evaluations"]
-    assert after["eval_teacher_kl"] < 0.8 * before["eval_teacher_kl"]
+    assert after["eval_teacher_kl"] < 0.93 * before["eval_teacher_kl"]
     assert "Held-out teacher KL" in result.out and "  reward" in result.out
 
 

@@ -9,7 +9,6 @@ from flash.backends.embedded.generate import pick_tokens
 from flash.data.chat import Chat
 from flash.data.store import Example
 from flash.environments.pool import RewardPool
-from flash.errors import RunError
 from flash.training.backend import Generated, Sampling
 from flash.training.rollouts import Roller
 from tests import tiny
@@ -84,6 +83,10 @@ def test_a_completion_ends_at_its_stop_string_its_end_token_or_the_limit(chat):
     assert [r.generated.tokens for r in rollouts] == [stopped[:5], ended, cut]
 
 
-def test_a_missing_completion_does_not_shrink_the_step_unnoticed(chat):
-    with pytest.raises(RunError, match="1 completions for 2 requests"):
-        roll(chat, [[5], []], 2)
+def test_the_seed_alone_decides_what_is_sampled(make_job, chat):
+    backend, prompts, ended = EmbeddedBackend(make_job(), chat), [[5, 6], [7], [5, 6]], {}
+    sampling = replace(PLAIN, end_tokens=list(range(60)))
+    first = backend.generate(prompts, sampling, ended.__setitem__)
+    assert backend.generate(prompts, sampling.reseeded("other")) != first
+    assert backend.generate(prompts, sampling) == first and first[0] != first[2]
+    assert ended == dict(enumerate(first))

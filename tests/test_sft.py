@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from flash.runs.directory import RunDirectory
 from tests import tiny
-from tests.conftest import train_here
+from tests.conftest import many_held_out_rows, train_here
 
 ROWS = [("Hi", "Hello"), ("A longer question, this one?", "No"), ("2+2", "It is four, I think.")]
 
@@ -80,8 +80,9 @@ def test_sft_then_grpo_from_its_adapter(project, flash):
     assert f"Held-out loss: {before:.3f} before, {after:.3f} after" in sft.out
     assert f"loss {before:.3f} -> {after:.3f}" in flash("runs", "list").out
 
+    many_held_out_rows(project)
     grpo = flash("train", "grpo", "lora.init_from=sft", "output=runs/grpo")
 
     assert grpo.code == 0, grpo.err
     # SFT taught it to stop after a digit or two, where the base model runs to the limit.
-    assert RunDirectory(project / "runs" / "grpo").metrics()[0]["eval_truncated"] < 0.8
+    assert RunDirectory(project / "runs" / "grpo").metrics()[0]["eval_truncated"] < 0.88

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -15,6 +14,7 @@ from flash.runs.jsonl import Follower
 from flash.runs.processes import ProcessFamily
 from flash.runs.redact import environment_secrets, redact
 from flash.runs.supervisor import Launch, supervise
+from tests.conftest import wait_until
 
 CHILD = """
 import os, signal, subprocess, sys, time
@@ -71,13 +71,6 @@ def survivors(run):
             return False
 
     return [pid for pid in map(int, (run.path / "pids").read_text().split()) if is_alive(pid)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_failure_shows_its_root_cause_and_leaves_nothing_running(run):
@@ -158,6 +151,11 @@ def test_secrets_reach_no_file(run, monkeypatch):
             "Say token=YOUR_ANSWER, a Bearer instrument",
             "Say token=YOUR_ANSWER, a Bearer instrument",
         ),
+        ("serve --api-key abc123456 --x", "serve --api-key [redacted] --x"),
+        ("the --token argument", "the --token argument"),
+        ("Authorization: Basic bWU6cHc6cHc=", "Authorization: Basic [redacted]"),
+        ("https://host/x?key=abcdefgh12", "https://host/x?key=[redacted]"),
+        ("id AKIA" + "A" * 16, "id [redacted]"),
         ("use hf_" + "a" * 30, "use [redacted]"),
         (
             "max_tokens=123456789 eos_token='<|im_end|>'",
@@ -167,6 +165,15 @@ def test_secrets_reach_no_file(run, monkeypatch):
 )
 def test_secrets_are_known_by_their_shape(text, expected):
     assert redact(text) == expected
+
+
+def test_a_secret_is_known_line_by_line_and_inside_a_url(monkeypatch):
+    monkeypatch.setenv("A_KEY", "first-line-1\nsecond-line-2")
+    monkeypatch.setenv("B_PASSWORD", "sword/fish+1")
+    environment_secrets.cache_clear()
+    redacted = redact("second-line-2 /login/sword%2Ffish%2B1")
+    environment_secrets.cache_clear()
+    assert redacted == "[redacted] /login/[redacted]"
 
 
 def test_a_half_written_line_is_read_only_once_it_is_whole(tmp_path):

@@ -88,6 +88,18 @@ def test_runs_list_and_show(trained, flash, monkeypatch):
     assert "runs/first/adapter" in flash("runs", "show").out
 
 
+def test_runs_samples(trained, flash):
+    path = trained[0].path
+    last = flash("runs", "samples", path, "--json").json
+    assert [(s["step"], s["split"]) for s in last] == [(24, "train")] * 32 + [(24, "eval")] * 16
+    early = flash("runs", "samples", path, "--step", 3, "--split", "train", "--json").json
+    assert len(early) == 32 and {sample["step"] for sample in early} == {3}
+    shown = flash("runs", "samples", path / "step-10").out
+    assert "Step 10, train" in shown and "8 of 32" in shown and "reward" in shown
+    assert "no completions whose reward failed" in flash("runs", "samples", path, "--errors").out
+    assert flash("runs", "samples", path, "--split", "test").code == 2
+
+
 def test_a_warm_start_continues_the_adapter_and_is_its_own_kl_reference(trained, project, flash):
     start = f"lora.init_from={trained[0].path}/step-20"
     result = flash(
@@ -119,7 +131,7 @@ def test_a_useless_reward_fails_the_run_and_leaves_no_adapter(project, flash, bo
     assert not (project / "o" / "adapter").exists()
 
 
-def test_held_out_rows_that_were_not_scored_are_counted_aloud(project, flash):
+def test_held_out_rows_that_were_not_scored_are_counted_aloud(project, flash, backend_here):
     source = (
         "def reward(completion, answer):\n    return len(completion) if int(answer) < 27 else None"
     )
@@ -134,5 +146,7 @@ def test_ctrl_c_cancels_the_run(project):
         process.send_signal(signal.SIGINT)
         process.communicate()
     assert process.returncode == 130
-    assert RunDirectory(project / "o").record()["state"] == "cancelled"
+    run = RunDirectory(project / "o")
+    assert run.record()["state"] == "cancelled"
+    assert run.checkpoint_steps()[-1] >= 1
     assert not (project / "o" / "adapter").exists()

@@ -8,7 +8,6 @@ from flash.config import RUNS_FOLDER
 from flash.errors import InputError
 from flash.runs.catalog import find_run, find_running, list_runs, summarize
 from flash.runs.jsonl import Record
-from flash.runs.stopping import cancel
 
 
 def show_runs(folder: Path | None, as_json: bool) -> None:
@@ -55,6 +54,8 @@ def show_run(name: str | None, as_json: bool) -> None:
 
 
 def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
+    from flash.runs.stopping import cancel
+
     run = find_running(name)
     if was_running := run.is_owned():
         with errors.status("stopping" if at_once else "saving, and then stopping"):

@@ -114,6 +114,8 @@ class RunDirectory:
     @contextmanager
     def own(self, refusal: InputError | None = None) -> Iterator[None]:
         """Makes this process the only one that may write the run."""
+        from flash.runs.owner import sign  # Listing runs need not wait for psutil.
+
         with ExitStack() as stack:
             try:
                 lock = stack.enter_context(self.lock_file.open("ab", buffering=0))
@@ -127,7 +129,7 @@ class RunDirectory:
                     f"{self.path} is running, and a run has one owner. Follow it with "
                     "'flash runs logs --follow', or stop it with 'flash runs cancel'."
                 )
-            locks.sign(lock)
+            sign(lock)
             self.stop_file.unlink(missing_ok=True)
             stack.callback(self.stop_file.unlink, missing_ok=True)
             self._await_workers()

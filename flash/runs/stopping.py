@@ -9,8 +9,8 @@ from typing import Any, Self
 import psutil
 
 from flash.errors import InputError
-from flash.runs import locks
 from flash.runs.directory import RunDirectory
+from flash.runs.owner import holder
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A wrapper such as `uv run` passes on a Ctrl-C that the terminal has also sent.
@@ -81,7 +81,7 @@ def cancel(run: RunDirectory, at_once: bool = False) -> None:
     except OSError:
         pass  # On a full disk, the signal has to do.
     # An owner that is still reading its inputs does not look for the file.
-    if owner := locks.holder(run.lock_file):
+    if owner := holder(run.lock_file):
         with suppress(psutil.Error):
             owner.terminate()
             owner.resume()

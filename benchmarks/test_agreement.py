@@ -32,9 +32,12 @@ RUNS = {
     "plain": (),
     "sleep": (*BRIEF, "engine.engine_mode=sleep", "engine.offload_trainer=true"),
     "unmerged": (*BRIEF, "engine.merge_adapter=false", "rollout.stop=[answer]"),
+    "older_runner": (*BRIEF, "rollout.top_k=50"),
     "ray": (*BRIEF, "engine.single_process=false"),
     "fp8": (*BRIEF, "engine.kv_cache_dtype=fp8"),
 }
+# vLLM uses its older model runner for most families, though not for this model's.
+VARIABLES = {"older_runner": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
 REWARD_SLACK = 0.03
 
 
@@ -52,7 +55,8 @@ def runs(bench, request):
     def train(name):
         config = write_config(bench, name)
         command = [sys.executable, "-m", "flash", "train", "grpo", config, *RUNS[name]]
-        ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        variables = environment | VARIABLES.get(name, {})
+        ended = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stderr
         return RunDirectory(config.with_name("run")).metrics()
 

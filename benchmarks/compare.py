@@ -11,7 +11,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from benchmarks.watch import watch
 from benchmarks.workloads import LEARNING, ROOT, TASKS, Bench, Task
@@ -23,6 +23,7 @@ MODULES = {"trl": "trl_grpo", "floor": "floor", "verl": "tuned_verl"}
 SIDES = ["flash", *MODULES]
 LAUNCHED_TWICE = ("flash", "trl")
 PHASES = ("generate_seconds", "update_seconds", "sync_seconds")
+AGREEMENT = ("rollout_kl", "rollout_prob_error")
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
 VERL_NAMES = {"step": "step", "generate": "gen", "update": "update_actor", "sync": "update_weights"}
 
@@ -63,6 +64,8 @@ def measure(bench: Bench, python: list[str], side: str, task: Task) -> Record:
             result["cold_first_step_seconds"] = cold["first_step_seconds"]
             if first == LEARNING:
                 result["rewards"] = [step["reward"] for step in cold["steps"]]
+            if first == LEARNING and side == "flash":
+                result |= {key: fmean(step[key] for step in cold["steps"]) for key in AGREEMENT}
         timed = launch(bench, python, side, task, Path(caches))
     name = "second_first_step_seconds" if side in LAUNCHED_TWICE else "cold_first_step_seconds"
     steps = timed["steps"][1:]
@@ -114,7 +117,7 @@ def main() -> None:
     for name in options.tasks:
         for side, python in pythons.items():
             result = results.setdefault(name, {})[side] = measure(bench, python, side, TASKS[name])
-            shown = {k: round(v, 2) for k, v in result.items() if not isinstance(v, list)}
+            shown = {k: round(v, 4) for k, v in result.items() if not isinstance(v, list)}
             print(name, side, json.dumps(shown), flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -38,16 +38,14 @@ def pass_memory(
 ) -> int:
     """The student's pass, or the teacher's, which comes before it and keeps no activations."""
     layer = _layer_activations(model, width, fused)
-    if checkpointing:
-        kept = model.layers * width * model.hidden_size + 2 * layer
-    else:
-        kept = (model.layers + 1) * layer
-    is_lean = fused and model.fusable and not load.needs_distributions
-    student = tokens * (kept + 4 * FP32 * model.hidden_size) + _logits(model, tokens, is_lean)
+    kept = model.layers * (width * model.hidden_size if checkpointing else layer)
+    # The loss is over before the backward pass begins, so only the larger of the two counts.
+    loss = tokens * 4 * FP32 * model.hidden_size + _logits(model, load, tokens, fused)
+    student = tokens * kept + max(loss, tokens * layer * (2 if checkpointing else 1))
     if load.teacher is None:
         return student
     teacher = tokens * _layer_activations(load.teacher, width)
-    return max(student, teacher + _logits(load.teacher, tokens, is_lean))
+    return max(student, teacher + _logits(load.teacher, load, tokens, fused))
 
 
 def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> int:
@@ -61,11 +59,14 @@ def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> in
     return size + model.state_bytes_per_layer // 8
 
 
-def _logits(model: ModelShape, tokens: int, is_fused: bool) -> int:
+def _logits(model: ModelShape, load: Workload, tokens: int, fused: bool) -> int:
     """One chunk of logits and their gradients, and unless fused, their softmax and its gradient."""
-    if is_fused:
-        return (FP32 + BF16) * min(tokens * model.vocab_size, FUSED_LOGITS_PER_CHUNK)
-    return 4 * FP32 * min(tokens * model.vocab_size, LOGITS_PER_CHUNK)
+    logits = tokens * model.vocab_size
+    if load.needs_distributions:
+        return 6 * FP32 * min(logits, LOGITS_PER_CHUNK)
+    if fused and model.fusable:
+        return (FP32 + BF16) * min(logits, FUSED_LOGITS_PER_CHUNK)
+    return 4 * FP32 * min(logits, LOGITS_PER_CHUNK)
 
 
 def kv_cache(model: ModelShape, tokens: int, sequences: int, slots: int, width: int) -> int:

@@ -80,11 +80,10 @@ class Attempt:
             return
         if self._stop.is_asked:
             raise KeyboardInterrupt
-        errors = self.events_of("error")
+        if hang:
+            raise hang
         had_memory = kills is not None and oom_kills() == kills
-        failure = diagnose(errors, child.returncode, run.log_file, since, had_memory)
-        # One process can fail and leave the others waiting for it.
-        raise hang if hang and (not errors or failure.kind == "unknown") else failure
+        raise diagnose(self.events_of("error"), child.returncode, run.log_file, since, had_memory)
 
     def _see_out(self, child: subprocess.Popen[bytes], log: IO[bytes]) -> RunError | None:
         family = ProcessFamily(child.pid)
@@ -129,6 +128,11 @@ class Attempt:
         return time.monotonic() < self._save_by
 
     def _hang(self, family: ProcessFamily) -> RunError:
+        # One process can fail and leave the others waiting. Errors from here on are our doing.
+        if errors := self.events_of("error"):
+            failure = diagnose(errors, 1, self._run.log_file)
+            if failure.kind != "unknown":
+                return failure
         message = f"No progress for {self._stall_seconds:,g} s while {self.activity}."
         paths = (self._run.log_file.with_name(f"stacks-{n}.txt") for n in count(1))
         path = next(path for path in paths if not path.exists())

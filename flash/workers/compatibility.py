@@ -17,9 +17,10 @@ _FREE_KEYS = {
     *("train.steps", "train.epochs", "train.save_every", "train.keep_checkpoints"),
     *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),
     *("rollout.max_retries", "opd.max_attempts", "trust_remote_code", "verl_overrides"),
-    # These may move. What they lead to is compared instead.
-    *("model", "data.train", "data.eval", "environment", "lora.init_from", "output"),
+    # What these lead to is compared instead.
+    *("model", "data.train", "data.eval", "output"),
 }
+_MAY_MOVE = ("environment", "lora.init_from")
 
 
 class Earlier:
@@ -37,9 +38,7 @@ class Earlier:
             f"{loaded.origins.place(key)}: {key} is {json.dumps(value)}, but the run was started "
             f"with {json.dumps(self._config[key])}."
             for key, value in dotted(config_values(loaded.config)).items()
-            if key not in _FREE_KEYS
-            and not key.startswith(_FREE_SECTIONS)
-            and self._config.get(key, value) != value
+            if not _may_change(key, self._config.get(key, value), value)
         ]:
             raise self._refuse("\n".join(differing), "Undo that")
 
@@ -103,6 +102,12 @@ class Earlier:
         if steps := self._run.checkpoint_steps():
             advice += f" with lora.init_from={self._run.path}/step-{steps[-1]}"
         return InputError(f"{problem}\n  {advice}.")
+
+
+def _may_change(key: str, old: object, new: object) -> bool:
+    if key in _MAY_MOVE:
+        return (old is None) == (new is None)
+    return old == new or key in _FREE_KEYS or key.startswith(_FREE_SECTIONS)
 
 
 def _sources(job: Job) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from flash.backends.launch import launch_for
-from flash.errors import RunError, count
+from flash.errors import RunError, count, first_line
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
 from flash.runs.failures import RETRIED, classify, describe, lacks_host_memory
@@ -91,7 +91,7 @@ class Recovery:
         news = ", ".join(f"{name} {c['from']} -> {c['to']}" for name, c in changed.items())
         self._warn(
             *warnings,
-            f"{str(failure).splitlines()[0]}\n  Trying again from step {step} (retry "
+            f"{first_line(failure)}\n  Trying again from step {step} (retry "
             f"{self._retries} of {self._limits.max_retries}){f', with {news}' if news else ''}.",
         )
 

@@ -99,17 +99,18 @@ class Resumption:
     def _load(self, assignments: Sequence[str]) -> LoadedConfig:
         run, written = self._run, self._earlier.written
         given = {assignment.partition("=")[0] for assignment in assignments}
-        for key in given & {"output", "lora.init_from"}:
-            raise InputError(f"A resume cannot set {key}. For that, start a new run.")
+        own = {"output": str(run.path)}
+        if run.start_adapter.is_dir():
+            own["lora.init_from"] = str(run.start_adapter)
+        if fixed := given & own.keys():
+            raise InputError(f"A resume cannot set {min(fixed)}. For that, start a new run.")
         for key, value in written.items():
             if MARK in str(value) and not given & {key, key.partition(".")[0]}:
                 raise InputError(
                     f"{key} held a secret, which Flash did not write down. Give it again, in "
                     f"{run.config_file} (from which it will be removed) or as {key}=..."
                 )
-        own = [f"output={run.path}"]
-        if run.start_adapter.is_dir():
-            own.append(f"lora.init_from={run.start_adapter}")
         if "train.keep_checkpoints" not in written.keys() | given:
-            own.append("train.keep_checkpoints=0")  # As the release that started the run did.
-        return load_config(self._summary["algorithm"], run.config_file, [*assignments, *own])
+            own["train.keep_checkpoints"] = "0"  # As the release that started the run did.
+        assignments = [*assignments, *(f"{key}={value}" for key, value in own.items())]
+        return load_config(self._summary["algorithm"], run.config_file, assignments)

@@ -145,6 +145,7 @@ def test_what_would_make_it_another_run_is_named_and_changes_nothing(train, flas
     tiny.save_model(project / "other", seed=1)
     for word, message in {
         "lora.rank=8": "command line: lora.rank is 8, but the run was started with 4",
+        "lora.init_from=a": "was started with null",
         "train.seed=1": "lora.init_from=",
         "data.train=edited.jsonl": "edited.jsonl) has changed since the run started",
         "data.train=shuffled.jsonl": "their order",

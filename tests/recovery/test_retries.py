@@ -91,12 +91,19 @@ def test_a_child_that_can_write_nothing_still_reports_a_full_disk(attempts):
 
 def test_a_frozen_child_is_dumped_ended_and_replaced(attempts, monkeypatch):
     monkeypatch.setattr("flash.runs.watchdog.cache_folders", set)
-    freeze = "def engine(): save(4); os.kill(os.getpid(), signal.SIGSTOP)\nengine()"
+    freeze = "def engine(): save(4); os.kill(os.getpid(), signal.SIGSTOP); time.sleep(99)\nengine()"
     run, jobs, _ = attempts([freeze, FINISH], "supervisor.stall_seconds=2")
     assert outcomes(run) == ["hang", "succeeded"] and jobs[1].start_step == 4
     stacks = (run.path / "logs" / "stacks-1.txt").read_text()
     assert "stopped" in stacks and "in engine" in stacks
     assert "Trying again from step 4" in run.log_file.read_text()
+
+
+def test_an_error_that_left_the_child_waiting_is_the_cause_of_its_hang(attempts, monkeypatch):
+    monkeypatch.setattr("flash.runs.watchdog.cache_folders", set)
+    waits = "events.error('vLLM: CUDA out of memory'); time.sleep(99)"
+    run, _, _ = attempts([waits, FINISH], "supervisor.stall_seconds=2")
+    assert outcomes(run) == ["out_of_memory", "succeeded"]
 
 
 def test_each_lack_of_memory_gives_up_more(attempts):

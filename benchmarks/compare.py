@@ -28,7 +28,9 @@ CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUD
 VERL_NAMES = {"step": "step", "generate": "gen", "update": "update_actor", "sync": "update_weights"}
 
 
-def launch(bench: Bench, python: list[str], side: str, task: Task, caches: Path) -> Record:
+def launch(
+    bench: Bench, python: list[str], side: str, task: Task, caches: Path, on_gpu: bool = True
+) -> Record:
     folder = Path(tempfile.mkdtemp(prefix=f"{side}-{task.model}-", dir=bench.folder))
     task_file, steps_file = bench.write_task(task, folder), folder / "steps.jsonl"
     if side == "flash":
@@ -37,9 +39,10 @@ def launch(bench: Bench, python: list[str], side: str, task: Task, caches: Path)
     else:
         command = [*python, "-m", f"benchmarks.{MODULES[side]}", str(task_file)]
     environment = {name: str(caches / name) for name in CACHES}
+    environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     watched = watch(command, environment, folder / "output.log", steps_file, task.steps)
     if len(watched.steps) < task.steps:
-        raise SystemExit(f"{side} did not finish. See {folder / 'output.log'}.")
+        raise ChildProcessError(f"{side} did not finish. See {folder / 'output.log'}.")
     return vars(watched) | {"steps": [common_form(side, task, line) for line in watched.steps]}
 
 
@@ -50,7 +53,7 @@ def common_form(side: str, task: Task, line: Record) -> Record:
         times = {f"{ours}_seconds": data[f"timing_s/{its}"] for ours, its in VERL_NAMES.items()}
         return times | {"tokens": tokens}
     if side == "flash":
-        return line | {"update_seconds": line["update_seconds"] - line["sync_seconds"]}
+        return line | {"update_seconds": line["update_seconds"] - line.get("sync_seconds", 0)}
     return line
 
 
@@ -114,12 +117,19 @@ def main() -> None:
         results = json.loads(options.results.read_bytes())
     else:
         read_libraries(pythons)
+    failures = []
     for name in options.tasks:
         for side, python in pythons.items():
-            result = results.setdefault(name, {})[side] = measure(bench, python, side, TASKS[name])
+            try:
+                result = measure(bench, python, side, TASKS[name])
+            except ChildProcessError as failure:
+                failures.append(f"{name}: {failure}")
+                continue
+            results.setdefault(name, {})[side] = result
             shown = {k: round(v, 4) for k, v in result.items() if not isinstance(v, list)}
             print(name, side, json.dumps(shown), flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":

@@ -135,6 +135,7 @@ def test_sampler_and_trainer_agree(runs, name):
 def test_a_plain_run_learns_as_fast_as_trl_did(runs):
     ours = [step["reward"] for step in runs["plain"].result()]
     recorded = json.loads((ROOT / "benchmarks/results/speed.json").read_bytes())
+    assert "trl" in recorded["small"], "Run benchmarks.compare first, to record TRL's rewards."
     theirs = recorded["small"]["trl"]["rewards"]
     assert len(ours) == len(theirs) == LEARNING.steps
     for first in range(0, LEARNING.steps, 10):

@@ -73,8 +73,8 @@ def settings(task: dict[str, Any]) -> dict[str, Any]:
         # By default, each of these two costs TRL a forward pass that Flash does not make.
         "gradient_checkpointing": False,
         "vllm_importance_sampling_correction": False,
-        "per_device_train_batch_size": task["rows_a_pass"],
-        "gradient_accumulation_steps": sequences // task["rows_a_pass"],
+        "per_device_train_batch_size": task["rows_a_pass"]["trl"],
+        "gradient_accumulation_steps": sequences // task["rows_a_pass"]["trl"],
         "num_generations": rollout["group_size"],
         "max_completion_length": rollout["max_completion_tokens"],
         "max_steps": task["train"]["steps"],

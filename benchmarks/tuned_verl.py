@@ -56,7 +56,7 @@ def tuned_settings(task: dict[str, Any], prompts: Path) -> dict[str, Any]:
         "actor_rollout_ref.actor": {
             "optim.lr": task["train"]["learning_rate"],
             "ppo_mini_batch_size": per_step,
-            "ppo_micro_batch_size_per_gpu": task["rows_a_pass"],
+            "ppo_micro_batch_size_per_gpu": task["rows_a_pass"]["verl"],
             "fsdp_config.model_dtype": "bf16",
         },
         "actor_rollout_ref.rollout": {
@@ -68,7 +68,7 @@ def tuned_settings(task: dict[str, Any], prompts: Path) -> dict[str, Any]:
             "enable_sleep_mode": New(False),
             "max_num_seqs": per_step * group_size,
             "max_model_len": rollout["max_prompt_tokens"] + rollout["max_completion_tokens"],
-            "log_prob_micro_batch_size_per_gpu": task["rows_a_pass"],
+            "log_prob_micro_batch_size_per_gpu": task["rows_a_pass"]["verl"],
             "gpu_memory_utilization": 0.3,
             "agent.num_workers": 2,
             "checkpoint_engine.update_weights_bucket_megabytes": 256,

@@ -1,6 +1,7 @@
 """Runs a trainer, and watches its clock and its GPU memory from outside."""
 
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -64,6 +65,9 @@ def watch(
 @contextmanager
 def _sampling_memory(leader: int, counts_leader: bool, watched: Watched) -> Iterator[None]:
     """What the driver charges to a process and its descendants, every 100 ms, in MiB."""
+    if not shutil.which("nvidia-smi"):
+        yield
+        return
     query = "--query-compute-apps=timestamp,pid,used_memory"
     command = ["nvidia-smi", query, "--format=csv,noheader,nounits", "--loop-ms=100"]
 

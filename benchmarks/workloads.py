@@ -4,7 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ class Task:
     """'small', or a shape in random_model.py."""
     prompts: int
     completion_tokens: int
-    rows_a_pass: int
-    """For trainers that are told this. The most that fit, as a power of two."""
+    rows_a_pass: dict[str, int]
+    """For the trainers that have to be told."""
     steps: int
     group_size: int = 8
     reward: Path = VARIED_REWARD
@@ -33,8 +33,11 @@ class Task:
     learning_rate: float = 1e-6
 
 
-TASKS = {"small": Task("small", 16, 256, 128, 8), "real": Task("dense-4b", 8, 1024, 4, 4)}
-LEARNING = Task("small", 16, 256, 128, 30, reward=SHAPED_REWARD, learning_rate=2e-4)
+TASKS = {
+    "small": Task("small", 16, 256, {"trl": 64, "verl": 128}, steps=8),
+    "real": Task("dense-4b", 8, 1024, {"trl": 4, "verl": 4}, steps=4),
+}
+LEARNING = replace(TASKS["small"], steps=30, reward=SHAPED_REWARD, learning_rate=2e-4)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from flash.training.micro_batches import lay_out
 from tests import tiny
 from tests.conftest import many_held_out_rows, train_here
 from tests.teachers.server import Fault, TeacherServer
+from tests.test_grpo import make_learner
 
 TOP_K = 5
 
@@ -119,6 +120,16 @@ def test_a_teacher_equal_to_the_student_gives_zero_kl(opd_job, tiny_model, loss)
     held_out, step, *_ = job.run.metrics()
     zeros = [held_out["eval_teacher_kl"], step["teacher_kl"], step["loss"], step["grad_norm"]]
     assert zeros == pytest.approx([0] * 4, abs=1e-4)
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_weights(opd_job, tiny_model):
+    """The gap is clamped, so this loss has a finite gradient."""
+    model, learner = make_learner(opd_job(f"teacher.model={tiny_model}"))
+    before = model.snapshot()
+    signal = Signal(np.array([0]), np.array([-np.inf], np.float32))
+    sequence = TrainSequence(np.array([5, 6]), np.array([1]), 1.0, teacher=signal)
+    assert not np.isfinite(learner.update([[sequence]], 1.0)["grad_norm"])
+    torch.testing.assert_close(model.snapshot(), before, atol=0, rtol=0)
 
 
 def test_held_out_teacher_kl_falls(project, flash, teacher, backend_here):

@@ -115,7 +115,7 @@ def test_sft_plans_no_engine():
     assert "max_num_seqs" not in planned.settings and "kv_cache" not in planned.memory.parts
     assert planned["gradient_checkpointing"] and planned["micro_batch_tokens"] >= 2048
     assert plan("dense-70b", gpus=4, group=1, completion=0)["shard_trainer"]
-    with pytest.raises(InputError, match=r"train\.max_tokens=4096"):
+    with pytest.raises(InputError, match=r"train\.max_tokens=8192"):
         plan("dense-8b", "rtx4090", group=1, prompt=32_768, completion=0)
 
 

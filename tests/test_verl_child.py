@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from flash.backends.launch import launch_for
 from flash.runs.jsonl import Follower
+from flash.runs.rewind import rewind
 from flash.runs.supervisor import Launch, supervise
 from flash.workers.inputs import scratch_folder
 from tests import tiny
@@ -95,10 +96,13 @@ def test_opd_shards_student_and_teacher_over_two_workers(make_job, project):
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_verls_sft_trainer_agrees_with_the_embedded_backend(make_job, gpus):
     settings = ("train.batch_size=7", "engine.micro_batch_tokens=100", "train.learning_rate=1e-3")
-    job = verl_job(make_job, "sft", gpus, *settings)
+    job = verl_job(make_job, "sft", gpus, *settings, "train.save_every=2")
     reference = make_job("train.steps=4", *settings, algorithm="sft")
 
     run_on_cpu(job)
+    if gpus > 1:
+        # Every rank has to take up the checkpoint.
+        run_on_cpu(replace(job, start_step=rewind(job.run, 2)[0]))
     train_here(reference)
 
     assert job.plan["packing"] and not reference.plan["packing"]

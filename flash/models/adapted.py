@@ -35,7 +35,8 @@ def load_base(
     if missing := sorted(report["missing_keys"]):
         raise RunError(
             f"{folder} has no weights for {missing[0]} and {len(missing) - 1} more, which "
-            "transformers would fill at random. Name a complete causal language model."
+            "transformers would fill at random. Name a complete causal language model.",
+            "bad_config",
         )
     return model
 
@@ -88,7 +89,9 @@ class AdaptedModel(LanguageModel):
         }
         """By their names in a PEFT file."""
         if sum(weight.numel() for weight in self.weights.values()) != spec.parameters:
-            raise RunError("peft adapted other layers than planned. Name them in lora.targets.")
+            raise RunError(
+                "peft adapted other layers than planned. Name them in lora.targets.", "bad_config"
+            )
         if spec.init_from:
             self.assign(load_file(Path(spec.init_from, WEIGHTS_FILE)))
         for module in base.modules():

@@ -110,7 +110,7 @@ class Problem:
             update -= parts["engine_weights"] + parts["kv_cache"]
         if load.generates and self.is_single_process:
             # One allocator serves both, so each reuses what the other has freed.
-            update -= parts["engine_workspace"]
+            update -= parts["engine_workspace"] - memory.cuda_graphs(layout.slots, self._is_eager)
             generation -= 0 if layout.sleep else passes
         capacity = self.gpu.memory_bytes
         budget = memory.budget(capacity, self.gpu.used_bytes)
@@ -133,6 +133,10 @@ class Problem:
     def _engine_has_own_process(self) -> bool:
         return self.load.generates and not self.is_single_process
 
+    @property
+    def _is_eager(self) -> bool:
+        return _unless_pinned(self.pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
+
     def _is_permitted(self, layout: Layout) -> bool:
         if not self.load.generates:
             return layout.tensor_parallel == 1 and not (
@@ -154,7 +158,6 @@ class Problem:
 
     def _engine_parts(self, layout: Layout) -> dict[str, int]:
         model, load, pins = self.model, self.load, self.pins
-        eager = _unless_pinned(pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
         rank = pins.max_lora_rank or rules.max_lora_rank(load).value
         merges = rules.merge_adapter(model, self.is_single_process).value
         beside = 0 if merges and pins.merge_adapter is not False else rank
@@ -162,8 +165,7 @@ class Problem:
         return {
             "engine_weights": BF16 * served // layout.tensor_parallel,
             "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
-            "engine_workspace": memory.engine_workspace(model, layout.slots),
-            "cuda_graphs": 0 if eager else memory.cuda_graphs(layout.slots),
+            "engine_workspace": memory.engine_workspace(model, layout.slots, self._is_eager),
         }
 
     def _frozen_weights(self, model: ModelShape, layout: Layout) -> int:

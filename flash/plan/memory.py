@@ -81,14 +81,14 @@ def kv_cache(model: ModelShape, tokens: int, sequences: int, slots: int, width: 
     return (pages + slots * model.recurrent_layers + model.layers) * block * per_token
 
 
-def engine_workspace(model: ModelShape, slots: int) -> int:
-    """One prefill batch, and the sampler's logits."""
+def engine_workspace(model: ModelShape, slots: int, eager: bool) -> int:
+    """One prefill batch, the sampler's logits, and the CUDA graphs."""
     prefill = PREFILL_TOKENS * BF16 * (8 * model.hidden_size + 4 * model.mlp_width)
-    return prefill + 6 * FP32 * slots * model.vocab_size
+    return prefill + 6 * FP32 * slots * model.vocab_size + cuda_graphs(slots, eager)
 
 
-def cuda_graphs(slots: int) -> int:
-    return 64 * MIB + slots * GRAPH_BYTES_PER_SLOT
+def cuda_graphs(slots: int, eager: bool) -> int:
+    return 0 if eager else 64 * MIB + slots * GRAPH_BYTES_PER_SLOT
 
 
 def largest(low: int, high: int, fits: Callable[[int], bool]) -> int | None:

@@ -70,7 +70,8 @@ class Learner:
         length = max(part.measures.longest for part in job.data.splits)
         length += (job.algorithm != "sft") * job.config.rollout.max_completion_tokens
         count = math.ceil(budget / length)
-        rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, budget // count))
+        width = max(2, budget // count)
+        rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, width))
         sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
         self._model.set_training(True)
         statistic = entropy if needs_distributions(job.algorithm, job.config) else None
@@ -130,11 +131,14 @@ class Learner:
         return batch_loss(self._job.algorithm, self._job.config, self._scorer, batch)
 
     def _update(self, passes: list[MicroBatch], tally: "_Tally") -> float:
+        weights, losses = list(self._model.weights.values()), []
         for batch in passes:
             loss, metrics = self._loss(batch)
             loss.backward()
             tally.add(loss, metrics, batch)
-        weights = list(self._model.weights.values())
+            losses.append(loss.detach())
+        # A loss that is not finite spoils the gradient, so that every rank skips the update.
+        next(w.grad for w in weights if w.grad is not None).add_(0 * sum(losses))
         self._ranks.sum_gradients(weights)
         norm = float(torch.nn.utils.clip_grad_norm_(weights, self._job.config.train.max_grad_norm))
         if math.isfinite(norm):

@@ -47,6 +47,10 @@ class MicroBatch:
     old_logprobs_T: Tensor | None = None
     reference_logprobs_T: Tensor | None = None
 
+    @property
+    def boundaries(self) -> list[int] | None:
+        return self.packing.boundaries if self.packing else None
+
 
 def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device) -> MicroBatch:
     """Padding goes on the right, where a causal model cannot see it, so it needs no mask."""

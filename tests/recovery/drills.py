@@ -2,16 +2,15 @@
 
     python -m tests.recovery.drills kill,freeze,cancel grpo CONFIG output=NEW [KEY=VALUE ...]
 
-`kill` and `freeze` hit the process with the most GPU memory, or else the backend's own. `crowd`
-takes the GPU's free memory once the plan is made. Give the run enough steps to outlast the drills,
-a small train.save_every, and for `freeze` a supervisor.stall_seconds that start-up stays within.
+`kill` and `freeze` hit the process with the most GPU memory, or else the backend's own. Give the
+run enough steps to outlast the drills, a small train.save_every, and for `freeze` a
+supervisor.stall_seconds that start-up stays within.
 """
 
-import json
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -20,14 +19,6 @@ from flash.runs.directory import RunDirectory
 from flash.runs.owner import holder
 
 FLASH = [sys.executable, "-m", "flash"]
-CROWD = """
-import sys, torch
-free, _ = torch.cuda.mem_get_info()
-held = torch.empty(free - int(sys.argv[1]), dtype=torch.uint8, device="cuda")
-sys.stdin.read()
-"""
-# The share of the plan's peak that is left free, until the run has failed once.
-LEFT_BY_THE_CROWD = 0.3
 
 
 def is_alive(process):
@@ -64,15 +55,6 @@ class Drills:
 
     def freeze(self):
         self._await_failure(self._engine().suspend, "hang")
-
-    def crowd(self):
-        peak = json.loads((self.run.path / "plan.json").read_text())["memory"]["peak_bytes"]
-        command = [sys.executable, "-c", CROWD, str(int(LEFT_BY_THE_CROWD * peak))]
-        with ExitStack() as stack:
-            self._await_failure(
-                lambda: stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE)),
-                "out_of_memory",
-            )
 
     def cancel(self):
         self._engine()

@@ -40,6 +40,13 @@ class Engine:
         return TorchSampler(LanguageModel(self.base), self.chat, 64, 0).generate(prompts, sampling)
 
 
+def start_lone_engine(*_):
+    """A first kernel's compilation can outlast torch's default of ten minutes."""
+    group = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+    assert group.options._timeout.total_seconds() >= 3600
+    return Engine()
+
+
 class Replica(Engine):
     def __init__(self):
         super().__init__()
@@ -68,5 +75,5 @@ class Replica(Engine):
 
 job = Job.load(sys.argv[1])
 VerlBackend._make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
-LoneBackend._start_server = lambda *_: Engine()
+LoneBackend._start_server = start_lone_engine
 run_supervised(lambda events: work(job, events), job.run)

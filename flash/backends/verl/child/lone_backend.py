@@ -14,6 +14,7 @@ from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
 from flash.models.merge import Merger
 from flash.runs.events import Events
+from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Finished, Generated, Sampling, TrainSequence
 from flash.training.job import Job
@@ -72,7 +73,7 @@ class LoneBackend:
     def _start_server(self, config: DictConfig) -> Any:
         from flash.backends.verl.child.lone_server import LoneServer
 
-        return LoneServer(config.rollout, self._worker.engine.model_config)
+        return LoneServer(config.rollout, self._worker.engine.model_config, Pulse(self._job.run))
 
     def _set_engine_awake(self, awake: bool) -> None:
         """In sleep mode, the engine and the trainer's passes take turns with the memory."""

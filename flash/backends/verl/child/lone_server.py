@@ -20,6 +20,7 @@ from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sam
 from flash.backends.verl.child.vllm_worker import lora_request
 from flash.errors import RunError
 from flash.models.merge import Weights
+from flash.runs.pulse import Pulse
 from flash.training.backend import Finished, Generated, Sampling
 
 
@@ -27,7 +28,7 @@ class LoneServer(LoraServer):
     """verl still derives the engine's arguments. No Ray actor, socket or second import of vLLM
     stands between the loop and the engine's core."""
 
-    def __init__(self, config: DictConfig, model_config: DictConfig) -> None:
+    def __init__(self, config: DictConfig, model_config: DictConfig, pulse: Pulse) -> None:
         # Not verl's constructor, which starts Ray.
         self.config, self.model_config = self._init_config(config), model_config
         self._validate_configs()
@@ -35,7 +36,7 @@ class LoneServer(LoraServer):
         self._disaggregation_role = "null"
         self.profiler_controller = SimpleNamespace(check_enable=bool)
         self._adapter: LoRARequest | None = None
-        self._requests = 0
+        self._requests, self._pulse = 0, pulse
         # The sleep allocator rejects them.
         set_expandable_segments(not self.config.enable_sleep_mode)
         asyncio.run(self.launch_server())
@@ -90,6 +91,7 @@ class LoneServer(LoraServer):
         live = {self._submit(prompt, sampling): index for index, prompt in enumerate(prompts)}
         # The core still has work after the last token: a step in flight, and slots to free.
         while live or core.engine_core.batch_queue or core.engine_core.scheduler.has_requests():
+            self._pulse.again()
             for news in core.get_output().outputs:
                 output = outputs[live[news.request_id]]
                 if news.new_token_ids:

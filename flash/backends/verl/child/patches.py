@@ -41,5 +41,6 @@ def widen_logprob_kernel() -> None:
 def _unexpected(who_does: str) -> RunError:
     return RunError(
         f"{who_does} differently from the release Flash is tested with. "
-        "Install the versions in requirements/gpu.txt."
+        "Install the versions in requirements/gpu.txt.",
+        "bad_config",
     )

@@ -54,7 +54,8 @@ class LoraServer(vLLMHttpServer):
         except SystemExit as refusal:
             cause = refusal.__context__ or "an argument is unknown"
             raise RunError(
-                f"vLLM refused its arguments: {cause}. Check verl_overrides and the engine keys."
+                f"vLLM refused its arguments: {cause}. Check verl_overrides and the engine keys.",
+                "bad_config",
             ) from None
 
     async def run_server(self, args: argparse.Namespace) -> None:

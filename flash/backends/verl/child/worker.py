@@ -10,6 +10,7 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from flash.backends.verl.child.engine import LoraEngine
+from flash.runs.stacks import offer_stacks
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import TrainSequence
 from flash.training.job import Job
@@ -19,6 +20,7 @@ class LoraWorker(ActorRolloutRefWorker):
     def __init__(self, config: DictConfig, job: Job) -> None:
         super().__init__(config, role="actor")
         self._job = job
+        offer_stacks(job.run)
 
     def actor_worker_cls(self, config: TrainingWorkerConfig) -> TrainingWorker:
         """verl calls this, from init_model, to build the worker that holds the engine."""

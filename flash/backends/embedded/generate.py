@@ -107,4 +107,11 @@ def pick_tokens(logits_RV: Tensor, sampling: Sampling, random: torch.Generator) 
 
 
 def _draw(probs_RV: Tensor, random: torch.Generator) -> Tensor:
-    return torch.multinomial(probs_RV, 1, generator=random)[:, 0]
+    if probs_RV.device.type != "cpu":
+        return torch.multinomial(probs_RV, 1, generator=random)[:, 0]
+    # multinomial draws a number for every token of the vocabulary, which a CPU is slow at.
+    totals_RV = probs_RV.cumsum(-1, dtype=torch.float64)
+    marks_R1 = torch.rand(len(probs_RV), 1, generator=random, dtype=torch.float64)
+    tokens_R = torch.searchsorted(totals_RV, marks_R1 * totals_RV[:, -1:], right=True)[:, 0]
+    # Only probabilities that are not finite end up past the last token, and a guard reports those.
+    return tokens_R.clamp(max=probs_RV.shape[-1] - 1)

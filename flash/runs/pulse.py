@@ -8,6 +8,7 @@ from pathlib import Path
 from flash.runs.directory import RunDirectory
 
 SECONDS_BETWEEN_BEATS = 0.1
+REHEARSING = "trying the largest pass"
 _WIDTH = 96
 _last_beats: dict[Path, tuple[str, float]] = {}
 """This process's latest activity in each run, and when it is due to be written again."""

@@ -11,6 +11,7 @@ from flash.runs.events import Events
 from flash.runs.failures import RETRIED, classify, describe, lacks_host_memory
 from flash.runs.journal import Journal
 from flash.runs.jsonl import Record
+from flash.runs.pulse import REHEARSING
 from flash.runs.rewind import rewind
 from flash.runs.stopping import StopRequests
 from flash.runs.supervisor import POLL_SECONDS, Attempt, Observer
@@ -107,7 +108,7 @@ class Recovery:
 
     def _plan_again(self, failure: RunError, activity: str) -> dict[str, Record]:
         old, job = self._planned, self._job
-        only_the_update = activity == "updating" and not self._lacked_memory
+        only_the_update = activity in ("updating", REHEARSING) and not self._lacked_memory
         machine = this_machine(job.plan.gpus)
         if old.plan.gpu and machine.gpu is None:
             machine = old.machine  # nvidia-smi gave no answer.

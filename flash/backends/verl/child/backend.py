@@ -14,6 +14,7 @@ from flash.backends.verl.child.config import load_config
 from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
 from flash.runs.events import Events
+from flash.runs.pulse import REHEARSING
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Generated, Sampling, TrainSequence
 from flash.training.job import Job
@@ -38,7 +39,7 @@ class VerlBackend:
             self._wait(engines)
         else:
             self._wait([*engines, self._load_trainer()])
-        events.phase("trying the largest pass")
+        events.phase(REHEARSING)
         self._set_engines_awake(False)
         self._workers.rehearse()
         self._workers.export_adapter(self._exchange)

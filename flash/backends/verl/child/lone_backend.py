@@ -14,7 +14,7 @@ from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
 from flash.models.merge import Merger
 from flash.runs.events import Events
-from flash.runs.pulse import Pulse
+from flash.runs.pulse import REHEARSING, Pulse
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Finished, Generated, Sampling, TrainSequence
 from flash.training.job import Job
@@ -31,7 +31,7 @@ class LoneBackend:
         events.phase("loading vLLM")
         self._server = self._start_server(config)
         self._merger = Merger(self._worker.engine.module, job.config.train.seed)
-        events.phase("trying the largest pass")
+        events.phase(REHEARSING)
         self._set_engine_awake(False)
         self._worker.rehearse()
         self._sync()

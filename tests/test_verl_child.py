@@ -16,6 +16,7 @@ from flash.runs.supervisor import Launch, supervise
 from flash.workers.inputs import scratch_folder
 from tests import tiny
 from tests.conftest import train_here
+from tests.recovery.drills import is_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verl runs on Linux")
 
@@ -44,7 +45,7 @@ def run_on_cpu(job):
         supervise(Launch(command, environment), job.run, note_processes)
     events = Follower(job.run.events_file).read()
     assert not [e for e in events if "instead of packing" in str(e) or "without fused" in str(e)]
-    assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not [command for process, command in started.items() if is_alive(process)]
     return list(started.values())
 
 

@@ -55,14 +55,18 @@ class LanguageModel:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16)
 
     @contextmanager
-    def unpacked(self) -> Iterator[None]:
-        """With the model's own attention, whatever the update has put in its place."""
-        config = self.module.config
-        current, config._attn_implementation = config._attn_implementation, self.own_attention
+    def attending(self, implementation: str) -> Iterator[None]:
+        """Afterwards the model has its own attention again, which sampling needs."""
+        self._attend(implementation)
         try:
             yield
         finally:
-            config._attn_implementation = current
+            self._attend(self.own_attention)
+
+    def _attend(self, implementation: str) -> None:
+        # Setting it would also overrule a vision tower's own choice.
+        if self.module.config._attn_implementation != implementation:
+            self.module.config._attn_implementation = implementation
 
     def set_training(self, is_training: bool) -> None:
         # Visiting every module takes milliseconds, which a short step notices.

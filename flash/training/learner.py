@@ -15,6 +15,7 @@ from flash.config.rules import needs_distributions
 from flash.models.adapted import AdaptedModel
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.runs.events import Events
+from flash.training import packed_attention
 from flash.training.backend import TrainSequence
 from flash.training.fusion_probe import enable_fusion
 from flash.training.job import Job
@@ -39,14 +40,9 @@ class Learner:
         # The KL reference is where this run started, which after a warm start is not the base.
         self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
-        events = Events(job.run.events_file)
-        if self._packing and (problem := enable_packing(model, self._scorer, job.vocab_size)):
-            self._packing = False
-            events.warn("packing", f"Padding instead of packing: {problem}")
-        if job.plan["fused_layers"] and (
-            problem := enable_fusion(model, self._scorer, job.vocab_size, self._packing)
-        ):
-            events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
+        with model.attending(model.own_attention):
+            self._try_fast_paths(Events(job.run.events_file))
+        self._attention = packed_attention.NAME if self._packing else model.own_attention
         if job.plan["gradient_checkpointing"]:
             model.module.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -55,11 +51,12 @@ class Learner:
         if not updates:
             return {"loss": 0.0, "grad_norm": 0.0}
         self._model.set_training(True)
-        self._score_before_updating(updates)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         tally = _Tally()
-        norms = [self._update(passes, tally) for passes in updates]
+        with self._model.attending(self._attention):
+            self._score_before_updating(updates)
+            norms = [self._update(passes, tally) for passes in updates]
         means = tally.means(self._ranks)
         return means | {"loss": means["loss"] / len(updates), "grad_norm": fmean(norms)}
 
@@ -76,14 +73,16 @@ class Learner:
         self._model.set_training(True)
         statistic = entropy if needs_distributions(job.algorithm, job.config) else None
         batch = lay_out(sequences, self._packing, self._model.device)
-        self._scorer.score(batch, statistic).logprobs_T.mean().backward()
+        with self._model.attending(self._attention):
+            self._scorer.score(batch, statistic).logprobs_T.mean().backward()
         self._optimizer.zero_grad()
 
     @torch.no_grad()
     def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
         tally = _Tally()
-        for one in self._lay_out(batch):
-            tally.add(*self._loss(one), one)
+        with self._model.attending(self._attention):
+            for one in self._lay_out(batch):
+                tally.add(*self._loss(one), one)
         return tally.means(self._ranks)
 
     def save(self, folder: Path) -> None:
@@ -107,6 +106,14 @@ class Learner:
         order = [names[w] for group in self._optimizer.param_groups for w in group["params"]]
         state = {index: saved[name] for index, name in enumerate(order) if name in saved}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+
+    def _try_fast_paths(self, events: Events) -> None:
+        probed = (self._model, self._scorer, self._job.vocab_size)
+        if self._packing and (problem := enable_packing(*probed)):
+            self._packing = False
+            events.warn("packing", f"Padding instead of packing: {problem}")
+        if self._job.plan["fused_layers"] and (problem := enable_fusion(*probed, self._packing)):
+            events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
         budget = self._job.plan["micro_batch_tokens"]

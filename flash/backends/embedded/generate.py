@@ -28,7 +28,7 @@ class TorchSampler:
         self._model.set_training(False)
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         outputs = [Generated([], []) for _ in prompts]
-        with self._model.autocast(), self._model.unpacked():
+        with self._model.autocast():
             for start in range(0, len(prompts), self._slots):
                 batch = by_length[start : start + self._slots]
                 live = [outputs[index] for index in batch]

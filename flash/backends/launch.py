@@ -31,7 +31,8 @@ def backend_launch(
     backend: str, algorithm: Algorithm, gpus: int, cpus: int, scratch: Path
 ) -> Launch:
     """Needs only what is known before the model and the data are read."""
-    arguments = [str(job_file(scratch)), algorithm]
+    preload = "sft" if algorithm == "sft" else "ray" if gpus > 1 else "lone"
+    arguments = [str(job_file(scratch)), preload]
     if backend == "embedded":
         # torch would start a thread for each of the host's cores, whatever the container's limit.
         defaults = _unless_set(_CARD_ORDER | {"OMP_NUM_THREADS": str(cpus)})

@@ -192,10 +192,9 @@ class Problem:
         if self.pins.gpu_memory_utilization is None:
             return True
         engine = self.engine_bytes(layout)
-        trainer = estimate.generation - engine
-        trainer -= (not layout.sleep and not self.is_single_process) * estimate.parts["activations"]
-        free = estimate.capacity - self.gpu.used_bytes - trainer
-        free -= self._engine_has_own_process * CUDA_PROCESS
+        free = estimate.capacity - self.gpu.used_bytes - (estimate.generation - engine)
+        if self._engine_has_own_process:
+            free += (not layout.sleep) * estimate.parts["activations"] - CUDA_PROCESS
         return engine <= self.pins.gpu_memory_utilization * estimate.capacity <= free
 
     def _size(self, least: Layout) -> Layout | None:

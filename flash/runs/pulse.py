@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from flash.runs.directory import RunDirectory
 
@@ -45,6 +46,10 @@ class Pulse:
         due = _last_beats.get(self._path, ("", 0.0))[1]
         if time.monotonic() >= due and (last := self.last()):
             self.beat(last.activity, last.allowance)
+
+    def follow(self, model: Any) -> None:
+        """Every pass of a transformers model counts as progress, however long an update is."""
+        model.get_input_embeddings().register_forward_hook(self.again)
 
     def last(self) -> Beat | None:
         try:

@@ -14,7 +14,7 @@ POLL_SECONDS = 0.02
 
 
 def await_job(path: str, modules: Iterable[str]) -> Job:
-    # Collections during these imports free nothing, and take a fifth of the time.
+    # Collections during these imports cost time, and find little to free.
     gc.disable()
     # The job's own import of the same module fails again, where that can be reported.
     with suppress(Exception):

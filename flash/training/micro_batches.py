@@ -11,7 +11,7 @@ from torch import Tensor
 from flash.teachers.translation import Signal
 from flash.training.backend import TrainSequence
 from flash.training.packed_attention import Packing
-from flash.training.passes import prompt_of
+from flash.training.passes import prompt_length, prompt_of
 from flash.training.passes import split as split
 
 
@@ -94,13 +94,13 @@ def _pad(sequences: list[TrainSequence]) -> list[np.ndarray]:
 def _pack(sequences: list[TrainSequence], device: torch.device) -> tuple[list[np.ndarray], Packing]:
     """As _pad, but end to end. A prompt that repeats the one before it takes no new places."""
     places, boundaries = [], [0]
-    for prompt, family in groupby(sequences, prompt_of):
+    for _, family in groupby(sequences, prompt_of):
         shared = np.arange(0)
         for sequence in family:
             own = boundaries[-1] + np.arange(len(sequence.tokens) - len(shared))
             places.append(np.concatenate([shared, own]))
             boundaries.append(boundaries[-1] + len(own))
-            shared = places[-1][: len(prompt) // sequence.tokens.itemsize]
+            shared = places[-1][: prompt_length(sequence)]
     return places, Packing.of(boundaries, device, places)
 
 

@@ -28,7 +28,11 @@ def split(
 
 def prompt_of(sequence: TrainSequence) -> bytes:
     """Neighbours in a pack for which this is equal compute those tokens once."""
-    return sequence.tokens[: sequence.trained[0]].tobytes() if len(sequence.trained) else b""
+    return sequence.tokens[: prompt_length(sequence)].tobytes()
+
+
+def prompt_length(sequence: TrainSequence) -> int:
+    return int(sequence.trained[0]) if len(sequence.trained) else 0
 
 
 def _even_packs(
@@ -54,7 +58,7 @@ def _even_packs(
 
 def _runs(family: list[TrainSequence], limit: int) -> Iterator[tuple[int, list[TrainSequence]]]:
     """Sequences with one prompt, in runs of at most `limit` tokens, each with its size."""
-    shared = len(prompt_of(family[0])) // family[0].tokens.itemsize
+    shared = prompt_length(family[0])
     spared = shared - ceil(shared * SHARED_PROMPT_COST)
     size, members = len(family[0].tokens), [family[0]]
     for sequence in family[1:]:

@@ -21,9 +21,8 @@ class EmbeddedBackend:
         config, plan = job.config, job.plan
         dtype, device = getattr(torch, plan["dtype"]), torch.device(plan["device"])
         base = load_base(job.model_folder, dtype, config.trust_remote_code, device)
-        # On a CPU one update can outlast the watchdog, so every pass counts as progress.
         pulse = Pulse(job.run)
-        base.get_input_embeddings().register_forward_hook(pulse.again)
+        pulse.follow(base)
         self.model = AdaptedModel(base, job.adapter, config.train.seed, config.model)
         optimizer = torch.optim.AdamW(
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
@@ -33,7 +32,7 @@ class EmbeddedBackend:
         self._learner = Learner(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:
             teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)
-            teacher.get_input_embeddings().register_forward_hook(pulse.again)
+            pulse.follow(teacher)
             self._teacher = LocalTeacher(job, LanguageModel(teacher), Ranks())
 
     def generate(

@@ -13,6 +13,8 @@ from flash.training.loop import train
 # What torchrun or Ray would set. Port 0 is any free one.
 LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 LONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+# Under Ray, vLLM is imported later, while the workers start.
+PRELOADS = {"sft": ["sft"], "lone": ["lone_backend", "lone_server"], "ray": ["backend"]}
 
 
 def work(job: Job, events: Events) -> None:
@@ -36,6 +38,5 @@ def work(job: Job, events: Events) -> None:
 
 
 if __name__ == "__main__":
-    modules = ["sft"] if sys.argv[2] == "sft" else ["lone_backend", "lone_server"]
-    job = await_job(sys.argv[1], [f"{__package__}.{name}" for name in modules])
+    job = await_job(sys.argv[1], [f"{__package__}.{name}" for name in PRELOADS[sys.argv[2]]])
     run_supervised(lambda events: work(job, events), job.run)

@@ -42,7 +42,6 @@ class VerlBackend:
         events.phase(REHEARSING)
         self._set_engines_awake(False)
         self._workers.rehearse()
-        self._workers.export_adapter(self._exchange)
         self._sync()
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
@@ -65,7 +64,6 @@ class VerlBackend:
         self._set_engines_awake(False)
         metrics: dict[str, float] = self._workers.update(batches, learning_rate)[0]
         started = time.perf_counter()
-        self._workers.export_adapter(self._exchange)
         self._sync()
         return metrics | {"sync_seconds": time.perf_counter() - started}
 
@@ -79,7 +77,6 @@ class VerlBackend:
 
     def load(self, folder: Path) -> None:
         self._workers.load(folder)
-        self._workers.export_adapter(self._exchange)
         self._sync()
 
     def _make_replicas(self, config: DictConfig) -> list[Any]:
@@ -104,6 +101,7 @@ class VerlBackend:
             self._engines_are_awake = awake
 
     def _sync(self) -> None:
+        self._workers.export_adapter(self._exchange)
         self._set_engines_awake(True)
         self._version += 1
         self._wait(

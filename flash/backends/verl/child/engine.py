@@ -39,8 +39,7 @@ class LoraEngine(FSDPEngine):
         if job.teacher and job.teacher.shape:
             self._models.append(self._load(job.teacher.folder).requires_grad_(False))
         for module in self._models:
-            # Every pass counts as progress, however long the update is.
-            module.get_input_embeddings().register_forward_hook(Pulse(job.run).again)
+            Pulse(job.run).follow(module)
         if job.plan["shard_trainer"]:
             for module in self._models:
                 self._shard(module)

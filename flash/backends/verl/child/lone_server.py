@@ -82,8 +82,8 @@ class LoneServer(LoraServer):
         has_stopped: Callable[[list[int]], bool],
         finished: Finished,
     ) -> list[Generated]:
-        """Steps the engine's core. vLLM's output processor would add a third to each step of a
-        small model, to build objects that nothing here reads."""
+        """Steps the engine's core. vLLM's output processor would spend CPU time in each step,
+        to build objects that nothing here reads."""
         if not (self.merges or self._adapter):
             raise RunError("vLLM holds no adapter, and would sample from the base model.")
         set_random_seed(sampling.seed)

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from flash.backends.launch import backend_launch
+from flash.backends.launch import backend_launch, launch_for
 from flash.runs import standby
 from flash.runs.standby import Launch, standing_by, start
 
@@ -34,6 +34,14 @@ def test_a_refused_run_leaves_no_waiting_process():
     with pytest.raises(ValueError, match="refused"), standing_by(SLEEPER):
         raise ValueError("refused")
     assert children() <= before
+
+
+def test_a_process_that_waits_for_another_launch_never_gets_the_job(make_job):
+    job, before = make_job(), children()
+    with standing_by(backend_launch("embedded", "grpo", 1, job.cpus + 1, job.scratch)):
+        assert children() - before
+        launch_for(job)
+        assert children() <= before
 
 
 def test_a_waiting_backend_ends_when_its_supervisor_is_gone(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flash.config.schema import Algorithm
 from flash.environments.pool import python_module
-from flash.runs.standby import Launch
+from flash.runs.standby import Launch, dismiss_unless
 from flash.training.job import Job, job_file
 
 EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
@@ -23,8 +23,10 @@ _VERL_DEFAULTS = _CARD_ORDER | {
 
 
 def launch_for(job: Job) -> Launch:
+    launch = backend_launch(job.plan.backend, job.algorithm, job.plan.gpus, job.cpus, job.scratch)
+    dismiss_unless(launch)
     job.save()
-    return backend_launch(job.plan.backend, job.algorithm, job.plan.gpus, job.cpus, job.scratch)
+    return launch
 
 
 def backend_launch(

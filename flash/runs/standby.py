@@ -27,9 +27,13 @@ def standing_by(launch: Launch) -> Iterator[None]:
         yield
     finally:
         if entry in _waiting:
-            _waiting.remove(entry)
-            with entry[1] as child:
-                ProcessFamily(child.pid).end()
+            _dismiss(entry)
+
+
+def dismiss_unless(launch: Launch) -> None:
+    """Call this before writing a job: a process that waits for another launch would run it too."""
+    for entry in [entry for entry in _waiting if entry[0] != launch]:
+        _dismiss(entry)
 
 
 def start(launch: Launch) -> subprocess.Popen[bytes]:
@@ -38,6 +42,12 @@ def start(launch: Launch) -> subprocess.Popen[bytes]:
             _waiting.remove(entry)
             return entry[1]
     return _spawn(launch)
+
+
+def _dismiss(entry: tuple[Launch, subprocess.Popen[bytes]]) -> None:
+    _waiting.remove(entry)
+    with entry[1] as child:
+        ProcessFamily(child.pid).end()
 
 
 def _spawn(launch: Launch) -> subprocess.Popen[bytes]:

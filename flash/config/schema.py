@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
+from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
 ALGORITHM_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -197,17 +198,6 @@ class SupervisorConfig(Section):
     the count again."""
     retry_seconds: Float = Field(2.0, ge=0, le=600)
     """The pause before a restart. Each further one is four times as long, up to 10 minutes."""
-
-
-class WorkerConfig(Section):
-    """Where the run executes."""
-
-    backend: Literal["auto", "verl", "embedded"] = "auto"
-    """`auto` is verl on an NVIDIA GPU, and the embedded backend elsewhere."""
-    gpu: Text | None = None
-    """A card from `flash gpus` to plan for. Unset: the one in this machine."""
-    gpus: Int = Field(1, ge=1, le=1024)
-    """How many GPUs of this machine to use."""
 
 
 class EngineConfig(Section):

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from textwrap import indent, wrap
 from typing import Any
@@ -14,14 +15,18 @@ from rich.console import Console
 
 from flash.redact import redact, redact_values
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+# In a notebook, Rich would make each line an HTML block of its own.
+_plain_console = partial(
+    Console, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+)
+console, errors = _plain_console(), _plain_console(stderr=True)
 HEADLINES = {
     "sft": ("loss", "loss"),
     "grpo": ("reward", "reward"),
     "opd": ("teacher_kl", "teacher KL"),
 }
 """Each algorithm's main metric, and what to call it."""
+_LAST_WORD = re.compile(r"(?<![!-~])[!-~]*\Z")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -45,6 +50,25 @@ def speak_aside() -> Iterator[None]:
         yield
     finally:
         console.stderr = False
+
+
+@contextmanager
+def hushed(is_quiet: bool) -> Iterator[None]:
+    """Nothing is said meanwhile. Warnings still show."""
+    was_quiet, console.quiet = console.quiet, is_quiet
+    try:
+        yield
+    finally:
+        console.quiet = was_quiet
+
+
+def growing(pieces: Iterable[str]) -> Iterator[str]:
+    """Streamed text so far, fit to print. Its last word waits, since it may be half a secret."""
+    text = ""
+    for piece in pieces:
+        text += piece
+        yield _safe(_LAST_WORD.sub("", text))
+    yield _safe(text)
 
 
 def quote_block(text: str) -> None:

@@ -1,12 +1,14 @@
 """A run's progress: a live bar in a terminal, and plain lines anywhere else."""
 
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from statistics import fmean
 from typing import Self
 
 from rich import progress as bars
 
-from flash.cli.output import HEADLINES, console, duration, number, say, warn
+from flash.cli.output import HEADLINES, console, duration, errors, number, say, warn
 from flash.runs.jsonl import Record
 
 RECENT_STEPS = 10
@@ -72,3 +74,23 @@ class Progress:
         self._bar.update(self._task, completed=step, status=status)
         if not self._is_live:
             say(f"step {status}")
+
+
+@contextmanager
+def waiting(activity: str) -> Iterator[Callable[[Record], None]]:
+    """For work that has phases and no steps. It leaves standard output to the result."""
+    status, is_live = errors.status(activity), errors.is_interactive and not console.quiet
+    begun: set[str] = set()
+
+    def observe(record: Record) -> None:
+        if record["event"] == "warning":
+            warn(record["message"])
+        elif record["event"] == "phase" and is_live:
+            status.update(record["message"])
+        elif record["event"] == "phase" and not console.quiet:
+            if (name := record["message"].partition(":")[0]) not in begun:
+                errors.print(f"{name}...")
+            begun.add(name)
+
+    with status if is_live else nullcontext():
+        yield observe

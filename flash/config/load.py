@@ -18,6 +18,47 @@ from flash.config.schema import ALGORITHM_DEFAULTS, KEYS, SECTIONS, Algorithm, R
 from flash.errors import InputError
 
 DEFAULT_FILES = ("flash.yaml", "config.yaml")
+PYTHON = "arguments"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Values that are still being put together, and where each came from."""
+
+    given: dict[str, Any]
+    origins: Origins
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Draft":
+        if path is None:
+            return cls({}, Origins())
+        document = read_document(path)
+        return cls(document.values, Origins(path, document.lines))
+
+    def set(self, values: Mapping[str, Any], source: str) -> "Draft":
+        given = copy.deepcopy(self.given)
+        origins = replace(self.origins, on_top=dict(self.origins.on_top))
+        for key, value in values.items():
+            _assign(given, key, value, origins, source)
+        return Draft(given, origins)
+
+    def assigned(self, assignments: Sequence[str]) -> "Draft":
+        draft = self
+        for key, value in map(parse_assignment, assignments):
+            draft = draft.set({key: value}, COMMAND_LINE)
+        return draft
+
+    def parsed(self, algorithm: Algorithm) -> RunConfig:
+        """Checked against the schema alone, so the files that it names may be gone."""
+        # A section whose keys are all commented out reads as null.
+        present = {key: value for key, value in self.given.items() if value is not None}
+        for section, defaults in ALGORITHM_DEFAULTS.get(algorithm, {}).items():
+            if isinstance(values := present.get(section, {}), dict):
+                present[section] = defaults | values
+        try:
+            return RunConfig.model_validate({"data": {}} | present)
+        except ValidationError as error:
+            raise explain(error, self.origins) from None
 
 
 @dataclass(frozen=True)
@@ -30,36 +71,40 @@ class LoadedConfig:
 
     def with_values(self, values: Mapping[str, Any], source: str) -> "LoadedConfig":
         """The same config with more dotted keys on top, checked afresh."""
-        given = copy.deepcopy(self.given)
-        origins = replace(self.origins, on_top=dict(self.origins.on_top))
-        for key, value in values.items():
-            _assign(given, key, value, origins, source)
-        return _validate(self.algorithm, given, origins)
+        return _validate(self.algorithm, Draft(self.given, self.origins).set(values, source))
 
 
 def load_config(
-    algorithm: Algorithm, path: Path | None = None, assignments: Sequence[str] = ()
+    algorithm: Algorithm,
+    path: Path | None = None,
+    assignments: Sequence[str] = (),
+    values: Mapping[str, Any] | None = None,
 ) -> LoadedConfig:
+    """`values` come from Python, by dotted key or by section, and go on top of the rest."""
     path = path or next((Path(name) for name in DEFAULT_FILES if Path(name).is_file()), None)
-    if path is None and not assignments:
+    if path is None and not assignments and not values:
         raise InputError(
             f"There is no {' or '.join(DEFAULT_FILES)} in this folder. "
             "Name a config file, or make one with 'flash init'."
         )
-    given: dict[str, Any] = {}
-    origins = Origins(path)
-    if path is not None:
-        document = read_document(path)
-        given, origins.lines = document.values, document.lines
-    for assignment in assignments:
-        _assign(given, *_parse_assignment(assignment), origins, COMMAND_LINE)
-    if "train.epochs" in origins.on_top and "train.steps" not in origins.on_top:
+    return load_draft(algorithm, Draft.read(path).assigned(assignments).set(values or {}, PYTHON))
+
+
+def load_draft(algorithm: Algorithm, draft: Draft) -> LoadedConfig:
+    on_top = draft.origins.on_top
+    if "train.epochs" in on_top and "train.steps" not in on_top:
         # The command line wins over the file, where train.steps would otherwise outrank it.
-        _assign(given, "train.steps", None, origins, COMMAND_LINE)
-    return _validate(algorithm, given, origins)
+        draft = draft.set({"train.steps": None}, on_top["train.epochs"])
+    return _validate(algorithm, draft)
 
 
-def _parse_assignment(assignment: str) -> tuple[str, Any]:
+def _validate(algorithm: Algorithm, draft: Draft) -> LoadedConfig:
+    config = draft.parsed(algorithm)
+    check_combinations(algorithm, config, draft.origins)
+    return LoadedConfig(algorithm, resolve_paths(config, draft.origins), draft.origins, draft.given)
+
+
+def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals or not key:
         raise InputError(f"'{assignment}' should be key=value, such as train.steps=50.")
@@ -89,17 +134,3 @@ def _assign(values: dict[str, Any], key: str, value: Any, origins: Origins, sour
             raise InputError(f"{source}: cannot set '{key}', because '{section}' holds a value.")
     values[name] = value
     origins.on_top[key] = source
-
-
-def _validate(algorithm: Algorithm, given: dict[str, Any], origins: Origins) -> LoadedConfig:
-    # A section whose keys are all commented out reads as null.
-    present = {key: value for key, value in given.items() if value is not None}
-    for section, defaults in ALGORITHM_DEFAULTS.get(algorithm, {}).items():
-        if isinstance(values := present.get(section, {}), dict):
-            present[section] = defaults | values
-    try:
-        config = RunConfig.model_validate({"data": {}} | present)
-    except ValidationError as error:
-        raise explain(error, origins) from None
-    check_combinations(algorithm, config, origins)
-    return LoadedConfig(algorithm, resolve_paths(config, origins), origins, given)

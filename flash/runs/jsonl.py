@@ -32,7 +32,7 @@ class Follower:
 
     def read(self) -> list[Record]:
         """The whole lines added since the last call. A line cut short by a kill is skipped."""
-        return [record for line in self.lines() if isinstance(record := _parse(line), dict)]
+        return [record for line in self.lines() if isinstance(record := parse(line), dict)]
 
     def lines(self, unfinished_too: bool = False) -> list[bytes]:
         try:
@@ -66,7 +66,7 @@ def lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def backwards(path: Path) -> Iterator[tuple[int, Record]]:
-    parsed = ((end, _parse(line)) for end, line in lines_backwards(path))
+    parsed = ((end, parse(line)) for end, line in lines_backwards(path))
     return ((end, record) for end, record in parsed if isinstance(record, dict))
 
 
@@ -78,7 +78,7 @@ def cut_back(path: Path, stays: Callable[[Record], bool]) -> Record | None:
     return last
 
 
-def _parse(line: bytes) -> Any:
+def parse(line: bytes) -> Any:
     try:
         return json.loads(line)
     except ValueError:

@@ -1,0 +1,33 @@
+"""What an evaluation's child is told, beside its job."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from flash.data.store import ExampleStore
+
+Measure = Literal["reward", "loss", "teacher_kl"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    measure: Measure
+    examples: ExampleStore
+    samples: int
+    temperature: float
+    baseline: Path | None
+    """An adapter of the same shape as the job's. None is the base model."""
+
+    def save(self, scratch: Path) -> None:
+        (scratch / "trial").write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def load(scratch: Path) -> "Trial":
+        trial: Trial = pickle.loads((scratch / "trial").read_bytes())
+        return trial
+
+
+def results_file(scratch: Path, side: str) -> Path:
+    """A line for each row, in order."""
+    return scratch / f"{side}.jsonl"

@@ -1,0 +1,1 @@
+"""`flash export`: a folder that stands on its own, checked against the trained model."""

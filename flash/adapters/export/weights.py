@@ -1,0 +1,69 @@
+"""Writes an adapter's or a merged model's files."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from transformers.pytorch_utils import Conv1D
+
+from flash.adapters.base import Base
+from flash.config.schema import RunConfig
+from flash.models.adapted import load_base
+from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
+from flash.models.merge import round_at_random
+
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_COMPANIONS = ("*process*config.json", "chat_template.json", "*.model", "*.tiktoken", "*.py")
+_NOTICES = ("LICENSE*", "NOTICE*")
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The narrowest format that holds a checkpoint's weights exactly."""
+    found = set()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    floats = {name for name in found if name.startswith(("F", "BF"))}
+    narrow = {"BF16": torch.bfloat16, "F16": torch.float16}
+    return narrow.get(floats.pop(), torch.float32) if len(floats) == 1 else torch.float32
+
+
+def write_adapter(base: Base, config: RunConfig, folder: Path) -> None:
+    assert base.adapter.init_from
+    source = Path(base.adapter.init_from)
+    shutil.copyfile(source / WEIGHTS_FILE, folder / WEIGHTS_FILE)
+    saved = json.loads((source / CONFIG_FILE).read_bytes())
+    saved["base_model_name_or_path"] = config.model
+    (folder / CONFIG_FILE).write_text(json.dumps(saved, indent=2) + "\n")
+
+
+@torch.no_grad()
+def write_merged(base: Base, config: RunConfig, folder: Path, dtype: torch.dtype) -> None:
+    assert base.adapter.init_from
+    model = load_base(base.folder, dtype, config.trust_remote_code)
+    factors = load_file(Path(base.adapter.init_from, WEIGHTS_FILE))
+    scale, random = base.adapter.alpha / base.adapter.rank, torch.Generator().manual_seed(0)
+    for name in (key.removesuffix(_DOWN) for key in factors if key.endswith(_DOWN)):
+        layer = model.get_submodule(name.removeprefix("base_model.model."))
+        change = scale * factors[name + _UP].float() @ factors[name + _DOWN].float()
+        exact = layer.weight.float() + (change.T if isinstance(layer, Conv1D) else change)
+        # Assigned, not copied into, since the weight may be a view of the base's file.
+        layer.weight.data = (
+            round_at_random(exact, random) if dtype == torch.bfloat16 else exact.to(dtype)
+        )
+    # A base model's own config may not list the token that ends a turn.
+    model.generation_config.eos_token_id = base.end_tokens or None
+    model.save_pretrained(folder)
+
+
+def write_tokenizer(base: Base, folder: Path) -> None:
+    for path in (path for names in _COMPANIONS + _NOTICES for path in base.folder.glob(names)):
+        if path.is_file() and not (folder / path.name).exists():
+            shutil.copyfile(path, folder / path.name)
+    tokenizer = copy.deepcopy(base.chat.tokenizer)
+    tokenizer.chat_template = base.missing_template or tokenizer.chat_template
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,161 @@
+"""Starts a server for an adapter, and ends it."""
+
+import shlex
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flash.adapters.base import Base, read_base
+from flash.adapters.errand import Errand
+from flash.adapters.serving.sockets import is_private, listen
+from flash.adapters.serving.spec import BASE, KEY_VARIABLE, READY, SPEC_VARIABLE, ServerSpec
+from flash.adapters.trained import Trained
+from flash.backends.launch import EVENTS_VARIABLE, backend_launch
+from flash.backends.verl.serve_arguments import engine_arguments
+from flash.config.load import LoadedConfig
+from flash.config.schema import EngineConfig, RunConfig
+from flash.environments.pool import python_module
+from flash.errors import InputError, RunError
+from flash.plan.embedded import plan_embedded
+from flash.plan.facts import Machine, Workload
+from flash.plan.serving import plan_serving
+from flash.runs.jsonl import Record
+from flash.runs.standby import Launch
+from flash.runs.supervisor import Observer
+from flash.workers.inputs import scratch_folder
+from flash.workers.planning import choose_machine
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str = "127.0.0.1"
+    port: int = 0
+    key: str = field(default="", repr=False)
+    name: str | None = None
+    vllm: str = ""
+    """Further arguments for vLLM's server, as a shell would split them."""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    """Ends in /v1, as the openai client wants it."""
+    model: str
+    """The adapter's name. The base model's is `base`."""
+    engine: str
+    _ending: Future[None] = field(repr=False)
+
+    def wait(self) -> None:
+        """Until an interrupt. Raises RunError if the server ends by itself."""
+        self._ending.result()
+        raise RunError("The server was ended by another process.")
+
+
+@contextmanager
+def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[Server]:
+    name, config, warnings = options.name or trained.name, trained.config, []
+    if name == BASE:
+        raise InputError(f"'{BASE}' is the base model's name. Give the adapter another: --name.")
+    with listen(options.host, options.port) as trial:
+        if not (options.key or is_private(trial)):
+            warnings.append("Anyone who can reach this port can use the model. See --api-key-env.")
+    loaded = LoadedConfig(trained.algorithm, config, trained.draft.origins, trained.draft.given)
+    machine, uses_vllm = choose_machine(loaded, will_train=True)
+    words = _extra_words(options.vllm, uses_vllm)
+    with scratch_folder() as scratch:
+        base, errand = read_base(trained, scratch), Errand("server", scratch, trained.run)
+        for warning in warnings + base.warnings:
+            observe({"event": "warning", "message": warning})
+        engine = (_vllm_engine if uses_vllm else _torch_engine)(base, config, machine)
+        spec = ServerSpec(
+            name=name,
+            host=options.host,
+            port=options.port,
+            config=config,
+            model_folder=base.folder,
+            adapter=base.adapter,
+            has_vision=base.shape.has_vision,
+            vocab_size=base.vocab_size,
+            end_tokens=base.end_tokens,
+            context=config.engine.max_model_len or base.shape.context_length,
+            template=base.missing_template,
+            engine=engine,
+            extra_words=words,
+            directory=errand.directory,
+        )
+        launch = _launch(spec, options.key, machine, scratch)
+        with _supervised(errand, launch, observe) as (url, ending):
+            yield Server(url, name, "vllm" if uses_vllm else "transformers", ending)
+
+
+@contextmanager
+def _supervised(
+    errand: Errand, launch: Launch, observe: Observer
+) -> Iterator[tuple[str, Future[None]]]:
+    ready: Future[str] = Future()
+
+    def watch(record: Record) -> None:
+        if record["event"] == "phase" and record["message"].startswith(READY):
+            ready.set_result(record["message"].removeprefix(READY))
+        else:
+            observe(record)
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            ending = thread.submit(errand.see_through, launch, watch, None)
+            wait((ready, ending), return_when=FIRST_COMPLETED)  # type: ignore[misc]
+            if ending.done():
+                ending.result()
+                raise RunError("The server ended before it was ready.")
+            yield ready.result(), ending
+        finally:
+            errand.stop.ask()
+
+
+def _extra_words(text: str, uses_vllm: bool) -> list[str] | None:
+    if text and not uses_vllm:
+        raise InputError("--vllm is for vLLM, which serves only on an NVIDIA GPU. Remove it.")
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--vllm cannot be split into words: {error}.") from None
+    own = {"--host", "--port", "--api-key", "--served-model-name", "--lora-modules"}
+    if taken := own & {word.partition("=")[0].replace("_", "-") for word in words}:
+        raise InputError(f"Flash sets vLLM's {min(taken)} itself. See 'flash serve --help'.")
+    return words if uses_vllm else None
+
+
+def _vllm_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, Any]:
+    rollout, adapter = config.rollout, base.adapter
+    lengths = (rollout.max_prompt_tokens, rollout.max_completion_tokens)
+    trained = Workload(1, 1, *lengths, adapter.rank, adapter.parameters)
+    settings = plan_serving(base.shape, trained, machine, config.engine)
+    return engine_arguments(base.folder, base.shape, settings, machine.has_flashinfer)
+
+
+def _torch_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, Any]:
+    # As for a run that trains one row of two tokens: what counts here is whether the weights fit.
+    least = Workload(1, 1, 1, 1, base.adapter.rank, base.adapter.parameters)
+    pins = EngineConfig(device=config.engine.device, dtype=config.engine.dtype)
+    plan = plan_embedded(base.shape, least, machine, pins)
+    return {"device": plan["device"], "dtype": plan["dtype"]}
+
+
+def _launch(spec: ServerSpec, key: str, machine: Machine, scratch: Path) -> Launch:
+    spec.save(scratch / "spec")
+    backend = "embedded" if spec.extra_words is None else "verl"
+    environment = backend_launch(backend, "grpo", 1, machine.cpus, scratch).environment | {
+        SPEC_VARIABLE: str(scratch / "spec"),
+        KEY_VARIABLE: key,
+        EVENTS_VARIABLE: str(spec.directory.events_file),
+        # Only the gate asks for a key.
+        "VLLM_API_KEY": "",
+        # A fork would copy the supervising thread's locks, and CUDA's state.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    if not machine.has_flashinfer:
+        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    return Launch(python_module("flash.adapters.serving.child"), environment)

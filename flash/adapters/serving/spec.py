@@ -1,0 +1,46 @@
+"""What a server's process is told."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flash.config.schema import RunConfig
+from flash.models.adapter_spec import AdapterSpec
+from flash.runs.directory import RunDirectory
+
+BASE = "base"
+"""The name that the base model is served under."""
+SPEC_VARIABLE = "FLASH_SERVER_SPEC"
+KEY_VARIABLE = "FLASH_SERVER_KEY"
+READY = "serving at "
+"""The phase that a server enters once it answers. Its address follows."""
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    name: str
+    host: str
+    port: int
+    config: RunConfig
+    model_folder: Path
+    adapter: AdapterSpec
+    has_vision: bool
+    vocab_size: int
+    end_tokens: list[int]
+    context: int | None
+    template: str | None
+    """For a model that has none of its own."""
+    engine: dict[str, Any]
+    """torch's device and dtype, or vLLM's arguments."""
+    extra_words: list[str] | None
+    """The user's own for vLLM. None if the server is transformers'."""
+    directory: RunDirectory
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def load(path: str) -> "ServerSpec":
+        spec: ServerSpec = pickle.loads(Path(path).read_bytes())
+        return spec

@@ -1,0 +1,54 @@
+"""The command line of vLLM's own server, for a base model and one adapter."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from flash.plan.facts import ModelShape
+
+_CHILD = "flash.backends.verl.child"
+_SAME_NAME = (
+    *("max_num_seqs", "max_model_len", "kv_cache_dtype", "kv_cache_memory_bytes"),
+    *("gpu_memory_utilization", "tensor_parallel_size", "max_lora_rank", "enforce_eager"),
+)
+
+
+def engine_arguments(
+    folder: Path, model: ModelShape, settings: dict[str, Any], has_flashinfer: bool
+) -> dict[str, Any]:
+    slots = settings["max_num_seqs"]
+    sizes = sorted({slots, *(1 << power for power in range(slots.bit_length()))})
+    arguments = {name: settings[name] for name in _SAME_NAME} | {
+        "model": str(folder),
+        "dtype": "bfloat16",
+        "enable_lora": True,
+        "enable_prefix_caching": settings["prefix_caching"],
+        # Not the sampling defaults in the model's own generation config.
+        "generation_config": "vllm",
+        "distributed_executor_backend": "uni" if settings["tensor_parallel_size"] == 1 else "mp",
+        "worker_extension_cls": f"{_CHILD}.vllm_worker.LoraLoader",
+        "compilation_config": {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": sizes,
+        },
+        "disable_uvicorn_access_log": True,
+    }
+    if settings["attention_backend"] != "auto":
+        arguments["attention_backend"] = settings["attention_backend"]
+    if model.has_vision and settings["vision_attention_backend"] != "auto":
+        arguments["mm_encoder_attn_backend"] = settings["vision_attention_backend"]
+    if model.is_hybrid and not has_flashinfer:
+        arguments["gdn_prefill_backend"] = "triton"
+    return arguments
+
+
+def as_words(arguments: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return words

@@ -1,0 +1,100 @@
+"""`flash chat`."""
+
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from flash.adapters.serving.conversation import Conversation
+from flash.adapters.serving.server import Options, serving
+from flash.adapters.serving.spec import BASE
+from flash.adapters.trained import Trained
+from flash.cli.output import complain, console, growing, say, warn
+from flash.cli.progress import waiting
+from flash.errors import InputError
+
+ADAPTER = "adapter"
+
+
+def run_chat(
+    trained: Trained, messages: list[str], with_base: bool, sampling: dict[str, Any]
+) -> None:
+    config, key = trained.config, secrets.token_urlsafe()
+    sampling = {"temperature": config.eval.temperature} | {
+        name: value for name, value in sampling.items() if value is not None
+    }
+    is_live = not messages and sys.stdin.isatty()
+    with ExitStack() as stack:
+        with waiting("reading the model") as observe:
+            server = stack.enter_context(serving(trained, Options(key=key, name=ADAPTER), observe))
+        names = (ADAPTER, BASE) if with_base else (ADAPTER,)
+        sides = [Conversation(server.url, key, name, sampling) for name in names]
+        if is_live:
+            say(f"{trained.name}. /reset starts afresh, and /exit or Ctrl-D ends.", "bold")
+            if config.data.system_prompt:
+                say(f"System prompt: {config.data.system_prompt}", "dim")
+        for text in messages or _typed(is_live):
+            if text == "/exit":
+                break
+            if text == "/reset":
+                for side in sides:
+                    side.messages = []
+            else:
+                (_answer_or_go_on if is_live else _answer)(sides, text)
+
+
+def _typed(is_live: bool) -> Iterator[str]:
+    if is_live:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives input() editing keys and a history.
+    with suppress(EOFError):
+        while True:
+            if text := input("\n> " * is_live).strip():
+                yield text
+
+
+def _answer_or_go_on(sides: list[Conversation], text: str) -> None:
+    """Ctrl-C drops the turn in hand, for both sides."""
+    histories = [side.messages for side in sides]
+    try:
+        _answer(sides, text)
+        return
+    except KeyboardInterrupt:
+        say("\nStopped, and left out of the conversation.", "dim")
+    except InputError as error:
+        complain(f"{error}\n/reset starts afresh.")
+    for side, history in zip(sides, histories, strict=True):
+        side.messages = history
+
+
+def _answer(sides: list[Conversation], text: str) -> None:
+    if len(sides) > 1 and console.is_interactive:
+        _side_by_side(sides, text)
+    else:
+        for side in sides:
+            if len(sides) > 1:
+                say(f"{side.model}:", "bold")
+            shown = 0
+            for so_far in growing(side.reply(text)):
+                console.print(so_far[shown:], end="")
+                shown = len(so_far)
+            say()
+    for side in sides:
+        if side.was_cut_off:
+            warn(f"The {side.model} model's answer was cut off. See --max-tokens.")
+
+
+def _side_by_side(sides: list[Conversation], text: str) -> None:
+    cells, columns = [Text() for _ in sides], Table(expand=True, box=None, pad_edge=False)
+    for side in sides:
+        columns.add_column(side.model, ratio=1, overflow="fold")
+    columns.add_row(*cells)
+    with Live(columns, console=console, refresh_per_second=10):
+        for side, cell in zip(sides, cells, strict=True):
+            for so_far in growing(side.reply(text)):
+                cell.plain = so_far

@@ -1,0 +1,121 @@
+"""`flash eval`."""
+
+from pathlib import Path
+
+from flash.adapters.evaluation.comparison import SIDES
+from flash.adapters.evaluation.evaluate import evaluate
+from flash.adapters.evaluation.request import Request
+from flash.cli.output import number, print_json, quote_block, say, short_path, table, warn
+from flash.cli.progress import waiting
+from flash.errors import count
+from flash.runs.jsonl import Record
+
+_LABELS = {"reward": "reward", "loss": "loss", "teacher_kl": "teacher KL"}
+SHOWN_CHARACTERS = 400
+
+
+def show_evaluation(request: Request, shown: int, as_json: bool) -> None:
+    result = run_evaluation(request)
+    if as_json:
+        print_json(result)
+        return
+    _print_setup(result)
+    _print_table(result)
+    _print_examples(result, shown)
+    say()
+    _print_verdict(result)
+
+
+def run_evaluation(request: Request) -> Record:
+    with waiting("reading the model and the rows") as observe:
+        result = evaluate(request, observe)
+    for side in SIDES:
+        own, name = result[side], _name(result, side)
+        if own["errors"]:
+            failed = count(own["errors"], "completion")
+            warn(f"The reward failed on {failed} of {name}. The first:\n{own['first_error']}")
+        if own["unscored"]:
+            warn(f"{count(own['unscored'], 'completion')} of {name} could not be scored.")
+    if result["rows_left_out"]:
+        warn(f"Left out {count(result['rows_left_out'], 'row')} without a score on both sides.")
+    return result
+
+
+def _print_setup(result: Record) -> None:
+    say(f"{result['run']} at step {result['step']}, against {result['against']}", "bold")
+    setup = f"{count(result['rows'], 'row')} of {short_path(result['data'])}"
+    if (temperature := result["temperature"]) is not None:
+        how = f"temperature {temperature:g}, seed {result['seed']}" if temperature else "greedy"
+        setup += f", {count(result['samples'], 'sample')} each ({how})"
+    say(f"{setup}, with {result['engine']} on {result['device']}\n")
+
+
+def _print_table(result: Record) -> None:
+    def figures(side: Record) -> Record:
+        named = {_LABELS[result["measure"]]: side["mean"]}
+        named |= {f"  {name}": value for name, value in side["parts"].items()}
+        named |= {f"pass@{k}": value for k, value in side["pass_at_k"].items()}
+        if result["measure"] != "loss":
+            named |= {"tokens": side["tokens"], "cut off": side["truncated"]}
+        return named
+
+    before, after = (figures(result[side]) for side in SIDES)
+    rows = []
+    for name in after | before:
+        old, new = before.get(name), after.get(name)
+        change = "" if old is None or new is None else _signed(new - old)
+        rows.append((name, number(old), number(new), change))
+    table(rows, ("", *(_name(result, side) for side in SIDES), "change"))
+    if result["pass_mark"] is not None:
+        more = " --samples 8 gives up to pass@8." if result["samples"] == 1 else ""
+        say(f"A pass is a reward of {result['pass_mark']:g} or more.{more}", "dim")
+
+
+def _print_examples(result: Record, shown: int) -> None:
+    ranked = result["examples"][: result["rows"]]
+    ends = (("Gained", ranked, result["gained"]), ("Lost", ranked[::-1], result["lost"]))
+    for heading, rows, changed in ends:
+        for row in rows[: min(shown, changed)]:
+            change = " -> ".join(number(row[f"{side}_mean"]) for side in SIDES)
+            say(f"\n{heading}: {Path(row['row']).name}, {change}", "bold")
+            quote_block(_clipped(row["prompt"]))
+            is_loss = result["measure"] == "loss"
+            for side in SIDES[:1] if is_loss else SIDES:
+                say("answer" if is_loss else _name(result, side), "green")
+                quote_block(_clipped(_typical(row[side], row[f"{side}_mean"])["completion"]))
+
+
+def _print_verdict(result: Record) -> None:
+    label, verdict, other = _LABELS[result["measure"]], result["verdict"], result["against"]
+    same = result["rows"] - result["gained"] - result["lost"]
+    say(f"{count(result['gained'], 'row')} gained, {result['lost']:,} lost, {same:,} the same.")
+    change = f"{label} {_signed(result['difference'])}"
+    if result["interval"] is None:
+        say(f"Too few rows to tell {change} from noise. It takes at least 6.", "bold yellow")
+        return
+    low, high = map(_signed, result["interval"])
+    change += f", {result['confidence']:.0%} interval {low} to {high}"
+    if verdict == "within noise":
+        say(f"Within noise: {change}.", "bold yellow")
+        say(f"These rows do not show that the adapter is better or worse than {other}.")
+    else:
+        colour = "green" if verdict == "better" else "red"
+        say(f"{verdict.capitalize()} than {other}: {change}.", f"bold {colour}")
+
+
+def _typical(samples: list[Record], mean: float) -> Record:
+    scored = (sample for sample in samples if sample["value"] is not None)
+    return min(scored, key=lambda sample: abs(sample["value"] - mean))
+
+
+def _name(result: Record, side: str) -> str:
+    return str(result["against"]) if side == "baseline" else "adapter"
+
+
+def _signed(value: float) -> str:
+    return f"{round(value, 3) + 0.0:+.3f}"
+
+
+def _clipped(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,0 +1,15 @@
+"""`flash runs report`."""
+
+from pathlib import Path
+
+from flash.cli.output import print_json, say, short_path
+from flash.report.page import write_report
+
+
+def show_report(names: list[str], target: Path | None, megabytes: float, as_json: bool) -> None:
+    path = write_report(names, target, megabytes)
+    size = path.stat().st_size
+    if as_json:
+        print_json({"path": str(path), "bytes": size})
+    else:
+        say(f"Wrote {short_path(path)} ({size / 1e6:.2f} MB). Open it in a browser.")

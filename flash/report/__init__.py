@@ -1,0 +1,1 @@
+"""`flash runs report`: runs as one HTML file that needs nothing else."""

@@ -1,11 +1,12 @@
 """Takes a run through its attempts: tries again what can succeed, and records how each ended."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from flash.backends.launch import launch_for
-from flash.errors import RunError, count, first_line
+from flash.errors import InputError, RunError, count, first_line
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
 from flash.runs.failures import RETRIED, classify, describe, lacks_host_memory
@@ -15,6 +16,7 @@ from flash.runs.pulse import REHEARSING
 from flash.runs.rewind import rewind
 from flash.runs.stopping import StopRequests
 from flash.runs.supervisor import POLL_SECONDS, Attempt, Observer
+from flash.trackers.tracking import Tracking
 from flash.training.job import Job
 from flash.training.loop import publish_adapter
 from flash.workers.caution import changes, more_cautious
@@ -37,13 +39,17 @@ class Recovery:
         self._limits, self._journal = job.config.supervisor, Journal(job.run.log_file)
         self._retries, self._furthest = 0, job.start_step
         self._lacked_memory = False
+        self._tracking = Tracking(job.config.tracking, job.run)
+        self._tracker_warnings: list[str] = []
 
     def see_through(self, warnings: list[str]) -> None:
         """Leaves the run succeeded, or raises after marking it failed or cancelled."""
         run = self._run
-        with StopRequests(run) as stop:
+        with StopRequests(run) as stop, self._tracked(stop):
             try:
-                self._warn(*warnings)
+                self._warn(
+                    *warnings, *self._tracking.open(self._job.algorithm, self._job.start_step)
+                )
                 self._observe({"event": "started"})
                 outcome = self._until_done(stop)
                 publish_adapter(run, outcome["adapter_step"])
@@ -57,11 +63,41 @@ class Recovery:
                 raise RunError(f"The run failed: {cause}\nLog: {run.log_file}", kind) from None
             self._finish("succeeded", **outcome)
 
+    @contextmanager
+    def _tracked(self, stop: StopRequests) -> Iterator[None]:
+        """Trackers are waited for only once the run's ending is written down."""
+        try:
+            yield
+        finally:
+            state = "failed"
+            with suppress(InputError):
+                state = self._run.written_record()["state"]
+            was_asked = stop.is_asked
+
+            def is_hurried() -> bool:
+                if was_asked:
+                    stop.pass_on()
+                return stop.is_urgent or stop.is_asked != was_asked
+
+            late = self._tracking.close(state, is_hurried)
+            with suppress(OSError, SystemExit):
+                for warning in self._tracker_warnings:
+                    Events(self._run.events_file).warn(warning, warning)
+                self._warn(*late)
+
+    def _track(self, record: Record) -> None:
+        if record["event"] == "metrics":
+            for warning in self._tracking.log(record):
+                # Not yet an event, which the attempt would relay a second time.
+                self._tracker_warnings.append(warning)
+                self._show_warning(warning)
+        self._observe(record)
+
     def _until_done(self, stop: StopRequests) -> Record:
         while True:
             stall_seconds, job = self._limits.stall_seconds, self._job
             self._journal.write(f"starting from step {job.start_step}, of {job.steps}")
-            attempt = Attempt(self._run, self._observe, stop, stall_seconds, job.scratch)
+            attempt = Attempt(self._run, self._track, stop, stall_seconds, job.scratch)
             try:
                 attempt.supervise(launch_for(job))
             except RunError as failure:
@@ -88,6 +124,7 @@ class Recovery:
         changed = self._plan_again(failure, activity) if failure.kind == "out_of_memory" else {}
         step, warnings = rewind(self._run)
         self._job = replace(self._job, start_step=step)
+        self._tracking.rewind(step)
         self._run.begin_attempt({"from_step": step, "changes": changed})
         news = ", ".join(f"{name} {c['from']} -> {c['to']}" for name, c in changed.items())
         self._warn(
@@ -132,8 +169,11 @@ class Recovery:
     def _warn(self, *warnings: str) -> None:
         for warning in warnings:
             Events(self._run.events_file).warn(warning, warning)
-            for observe in (self._journal.observe, self._observe):
-                observe({"event": "warning", "message": warning})
+            self._show_warning(warning)
+
+    def _show_warning(self, warning: str) -> None:
+        for observe in (self._journal.observe, self._observe):
+            observe({"event": "warning", "message": warning})
 
     def _finish(
         self, state: str, error: str | None = None, kind: str | None = None, **fields: object

@@ -7,36 +7,57 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
-from typing import Annotated, TextIO, cast
+from typing import TYPE_CHECKING, Annotated, TextIO, cast
 
 import typer
 
 from flash import __version__
+from flash.cli import completion
 from flash.errors import FlashError
 from flash.redact import RedactedStream
+
+if TYPE_CHECKING:
+    from flash.adapters.trained import Trained
 
 app = typer.Typer(
     help="Post-train a language model from a short config, and get a working LoRA adapter.",
     no_args_is_help=True,
-    add_completion=False,
+    add_completion=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-runs_app = typer.Typer(help="Look at, cancel and resume runs.", no_args_is_help=True)
+runs_app = typer.Typer(help="Look at, report on, cancel and resume runs.", no_args_is_help=True)
 app.add_typer(runs_app, name="runs")
 
-Algo = Annotated[str, typer.Argument(metavar="ALGO", help="sft, grpo or opd")]
+Algo = Annotated[
+    str,
+    typer.Argument(metavar="ALGO", help="sft, grpo or opd", autocompletion=completion.algorithms),
+]
 Words = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
         help="A config file (default: flash.yaml, then config.yaml), and values to set over it.",
+        autocompletion=completion.files_and_keys,
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Run = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A directory or name. Default: the newest.")
+    str | None,
+    typer.Argument(
+        metavar="[RUN]",
+        help="A directory or name. Default: the newest.",
+        autocompletion=completion.runs,
+    ),
+]
+AdapterWords = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RUN] [KEY=VALUE]...",
+        help="A run (default: the newest) or RUN/step-N, and values to set over its config.",
+        autocompletion=completion.runs_and_keys,
+    ),
 ]
 Detach = Annotated[
     bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")
@@ -112,6 +133,118 @@ def train(
     _start(detach and not dry_run, run_training, loaded, dry_run)
 
 
+@app.command("eval")
+def evaluate(
+    words: AdapterWords = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: the run's held-out rows.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="For each row. Gives pass@k up to this.")] = 1,
+    against: Annotated[
+        str,
+        typer.Option(
+            help="base, start (what the run began from), or another run or checkpoint.",
+            autocompletion=completion.runs,
+        ),
+    ] = "base",
+    measure: Annotated[
+        str | None, typer.Option(help="reward, loss or teacher_kl. Default: the reward, if any.")
+    ] = None,
+    pass_mark: Annotated[float, typer.Option(help="The least reward that is a pass.")] = 1.0,
+    examples: Annotated[int, typer.Option(min=0, help="Gains and losses to show, each.")] = 2,
+    as_json: AsJson = False,
+) -> None:
+    """Compare an adapter with its base model, on the same held-out rows and seeds."""
+    from flash.adapters.evaluation.request import EVALUATION_KEYS, Options, Request
+
+    options = Options(data, samples, against, measure, pass_mark)
+    request = Request(_trained(words, EVALUATION_KEYS), options)
+    from flash.cli.evaluate import show_evaluation
+
+    show_evaluation(request, examples, as_json)
+
+
+@app.command()
+def chat(
+    words: AdapterWords = None,
+    message: Annotated[
+        list[str] | None,
+        typer.Option("--message", "-m", help="Send this and end. Repeat it for more turns."),
+    ] = None,
+    base: Annotated[bool, typer.Option("--base", help="Show the base model's answer too.")] = False,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=2, help="Default: the run's eval.temperature.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
+) -> None:
+    """Talk to an adapter, with the system prompt and template that it was trained with."""
+    from flash.adapters.trained import SERVING_KEYS
+
+    trained = _trained(words, SERVING_KEYS)
+    from flash.cli.chat import run_chat
+
+    sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    run_chat(trained, message or [], base, sampling)
+
+
+@app.command()
+def serve(
+    words: AdapterWords = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key_env: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The variable with the key. Default: FLASH_API_KEY."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The adapter's. Default: the run's.")] = None,
+    vllm: Annotated[str, typer.Option(metavar="ARGS", help="More for vLLM's server.")] = "",
+) -> None:
+    """Serve an adapter and its base model behind an OpenAI-compatible API."""
+    from flash.adapters.trained import SERVING_KEYS
+
+    trained = _trained(words, SERVING_KEYS)
+    from flash.adapters.serving.server import Options
+    from flash.cli.serve import read_key, serve_forever
+
+    serve_forever(trained, Options(host, port, read_key(api_key_env), name, vllm))
+
+
+@app.command()
+def export(
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    words: AdapterWords = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model.")] = False,
+    dtype: Annotated[
+        str, typer.Option(help="Of a merged model: auto, bfloat16, float16 or float32.")
+    ] = "auto",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier export, on the Hub too.")
+    ] = False,
+    push: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also push it to this Hub repository.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make the repository public.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write an adapter or a merged model, with its tokenizer and a model card, and check it."""
+    from flash.adapters.trained import MODEL_KEYS
+
+    trained = _trained(words, MODEL_KEYS)
+    from flash.adapters.export.export import Options
+    from flash.cli.export import show_export
+
+    show_export(trained, to, Options(merge, dtype, overwrite, push, public), as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for an editor."""
+    from flash.config.json_schema import json_schema_text
+
+    print(json_schema_text(), end="")
+
+
 @app.command()
 def gpus(as_json: AsJson = False) -> None:
     """List this machine's GPUs, and the cards that Flash can plan for."""
@@ -179,11 +312,40 @@ def runs_samples(
     show_samples(run, step, split, errors, limit, as_json)
 
 
+@runs_app.command("report")
+def runs_report(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN]...",
+            help="Default: the newest. Several are overlaid.",
+            autocompletion=completion.runs,
+        ),
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Default: report.html in the run, or for several, here."),
+    ] = None,
+    samples_mb: Annotated[
+        float, typer.Option(min=0, max=400, help="Room for completions. 0 leaves them out.")
+    ] = 8.0,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML file with a run's curves, plan, warnings and completions."""
+    from flash.cli.report import show_report
+
+    show_report(names or [], to, samples_mb, as_json)
+
+
 @runs_app.command("cancel")
 def runs_cancel(
     run: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN]", help="A directory or name. Default: the one running."),
+        typer.Argument(
+            metavar="[RUN]",
+            help="A directory or name. Default: the one running.",
+            autocompletion=completion.runs,
+        ),
     ] = None,
     now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
     as_json: AsJson = False,
@@ -201,6 +363,7 @@ def runs_resume(
         typer.Argument(
             metavar="[RUN] [KEY=VALUE]...",
             help="A run (default: the newest) or RUN/step-N, and values such as train.steps=200.",
+            autocompletion=completion.runs_and_keys,
         ),
     ] = None,
     detach: Detach = False,
@@ -215,6 +378,15 @@ def runs_resume(
     from flash.cli.train import resume_training
 
     _start(detach, resume_training, run, named_step(name, run), assignments, as_json)
+
+
+def _trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained":
+    from flash.adapters.trained import find_trained
+    from flash.cli.arguments import leading_path
+    from flash.config.load import parse_assignment
+
+    name, assignments = leading_path(words, os.path.isdir)
+    return find_trained(name).changed(dict(map(parse_assignment, assignments)), usable_keys)
 
 
 def _start(detach: bool, work: Callable[..., None], *arguments: object) -> None:

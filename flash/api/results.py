@@ -1,0 +1,65 @@
+"""Typed views of what the commands print with --json, which each keeps as `json`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flash.plan.settings import Setting
+from flash.runs.jsonl import Record
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: str
+    backend: Literal["verl", "embedded"]
+    steps: int
+    peak_bytes: int
+    """Estimated, for one device."""
+    settings: dict[str, Setting[Any]]
+    warnings: list[str]
+    overrides: list[str] = field(repr=False)
+    json: Record = field(repr=False)
+
+    @classmethod
+    def of(cls, plan: Record) -> "Plan":
+        same = {
+            key: plan[key] for key in ("algorithm", "backend", "steps", "warnings", "overrides")
+        }
+        settings = {name: Setting(**setting) for name, setting in plan["settings"].items()}
+        return cls(**same, peak_bytes=plan["memory"]["peak_bytes"], settings=settings, json=plan)
+
+
+@dataclass(frozen=True)
+class Side:
+    mean: float
+    parts: dict[str, float | None]
+    pass_at_k: dict[int, float]
+
+    @classmethod
+    def of(cls, side: Record) -> "Side":
+        return cls(side["mean"], side["parts"], {int(k): v for k, v in side["pass_at_k"].items()})
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    measure: Literal["reward", "loss", "teacher_kl"]
+    rows: int
+    baseline: Side
+    adapter: Side
+    difference: float
+    interval: tuple[float, float] | None
+    verdict: Literal["better", "worse", "within noise", "too few rows"]
+    examples: list[Record] = field(repr=False)
+    """Every row, from the one that gained most to the one that lost most."""
+    json: Record = field(repr=False)
+
+    @classmethod
+    def of(cls, result: Record) -> "Evaluation":
+        return cls(
+            **{
+                key: result[key] for key in ("measure", "rows", "difference", "verdict", "examples")
+            },
+            baseline=Side.of(result["baseline"]),
+            adapter=Side.of(result["adapter"]),
+            interval=result["interval"] and tuple(result["interval"]),
+            json=result,
+        )

@@ -1,0 +1,201 @@
+"""`flash.Run` and `flash.report`."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from flash.adapters.evaluation.request import EVALUATION_KEYS, Request
+from flash.adapters.evaluation.request import Options as EvaluationOptions
+from flash.adapters.trained import MODEL_KEYS, SERVING_KEYS, Trained, find_trained
+from flash.api.results import Evaluation, Plan
+from flash.api.values import PathLike, Values, plain
+from flash.cli.output import hushed
+from flash.cli.progress import waiting
+from flash.config.load import Draft
+from flash.errors import InputError
+from flash.report.page import SAMPLE_MEGABYTES, write_report
+from flash.runs.catalog import find_run, named_step, summarize
+from flash.runs.jsonl import Record
+from flash.runs.samples import read_samples
+from flash.runs.setup import read_config, read_plan
+
+if TYPE_CHECKING:
+    from flash.adapters.serving.server import Server
+
+
+class Run:
+    """A run's directory. Everything is read afresh, so it follows a run in progress."""
+
+    def __init__(self, name: PathLike | None = None) -> None:
+        """By directory, by name under ./runs, or as RUN/step-N. Without a name, the newest."""
+        text = None if name is None else os.fspath(name)
+        self._run = find_run(text)
+        self._step = named_step(text, self._run)
+
+    def __fspath__(self) -> str:
+        """So that a run can be the value of lora.init_from."""
+        return str(self.path if self._step is None else self.path / f"step-{self._step}")
+
+    def __repr__(self) -> str:
+        return f"Run({os.fspath(self)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._run.path
+
+    @property
+    def state(self) -> Literal["running", "succeeded", "failed", "cancelled"]:
+        state: Literal["running", "succeeded", "failed", "cancelled"] = self._run.record()["state"]
+        return state
+
+    @property
+    def adapter(self) -> Path | None:
+        """A folder that peft and vLLM load. None until the run has succeeded."""
+        folder = self._run.adapter if self._step is None else self._run.checkpoint(self._step)
+        return folder if folder.is_dir() else None
+
+    @property
+    def summary(self) -> Record:
+        """What `flash runs show --json` prints."""
+        return summarize(self._run)
+
+    @property
+    def config(self) -> Record:
+        """By dotted key."""
+        return read_config(self._run)
+
+    @property
+    def plan(self) -> Plan:
+        try:
+            return Plan.of(read_plan(self._run))
+        except (KeyError, TypeError):
+            raise InputError(f"{self.path / 'plan.json'}: is missing or damaged.") from None
+
+    @property
+    def checkpoints(self) -> dict[int, "Run"]:
+        return {step: Run(self.path / f"step-{step}") for step in self._run.checkpoint_steps()}
+
+    def metrics(self, split: Literal["train", "eval"] = "train") -> list[Record]:
+        """A line for each step, or for each evaluation. pandas.DataFrame takes the list."""
+        _check_split(split)
+        return [line for line in self._run.metrics() if ("loss" in line) == (split == "train")]
+
+    def samples(
+        self, step: int | None = None, split: Literal["train", "eval"] | None = None
+    ) -> list[Record]:
+        """One step's scored completions, by default the last's."""
+        _check_split(split or "train")
+        return read_samples(self._run, self._step if step is None else step, split, False)
+
+    def evaluate(
+        self,
+        values: Values | None = None,
+        *,
+        data: PathLike | None = None,
+        samples: int = 1,
+        against: PathLike = "base",
+        measure: Literal["reward", "loss", "teacher_kl"] | None = None,
+        pass_mark: float = 1.0,
+        quiet: bool = False,
+    ) -> Evaluation:
+        """As `flash eval`."""
+        from flash.cli.evaluate import run_evaluation
+
+        options = EvaluationOptions(plain(data), samples, os.fspath(against), measure, pass_mark)
+        with hushed(quiet):
+            request = Request(self._trained(values, EVALUATION_KEYS), options)
+            return Evaluation.of(run_evaluation(request))
+
+    def export(
+        self,
+        to: PathLike,
+        values: Values | None = None,
+        *,
+        merge: bool = False,
+        dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto",
+        overwrite: bool = False,
+        push: str | None = None,
+        public: bool = False,
+        quiet: bool = False,
+    ) -> Path:
+        """As `flash export`. Returns the folder."""
+        from flash.adapters.export.export import Options, export
+
+        trained, options = (
+            self._trained(values, MODEL_KEYS),
+            Options(merge, dtype, overwrite, push, public),
+        )
+        with hushed(quiet), waiting("reading the model") as observe:
+            return Path(export(trained, Path(to), options, observe)["path"])
+
+    @contextmanager
+    def serve(
+        self,
+        values: Values | None = None,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        api_key: str = "",
+        name: str | None = None,
+        vllm: str = "",
+        quiet: bool = False,
+    ) -> Iterator["Server"]:
+        """As `flash serve`, for the length of a `with` block. The server has `url` and `model`."""
+        from flash.adapters.serving.server import Options, serving
+
+        trained, options = (
+            self._trained(values, SERVING_KEYS),
+            Options(host, port, api_key, name, vllm),
+        )
+        with ExitStack() as stack:
+            with hushed(quiet), waiting("reading the model") as observe:
+                server = stack.enter_context(serving(trained, options, observe))
+            yield server
+
+    def report(self, to: PathLike | None = None) -> Path:
+        """As `flash runs report`. Returns the file."""
+        return report(self, to=to)
+
+    def resume(self, values: Values | None = None, *, quiet: bool = False) -> "Run":
+        """As `flash runs resume`."""
+        from flash.cli.train import resume_training
+
+        with hushed(quiet):
+            resume_training(self._run, self._step, _assignments(values or {}), as_json=False)
+        return Run(self.path)
+
+    def cancel(self, now: bool = False) -> None:
+        """As `flash runs cancel`, for a run that another process owns."""
+        from flash.runs.stopping import cancel
+
+        if self._run.is_owned():
+            cancel(self._run, now)
+
+    def _trained(self, values: Values | None, usable_keys: tuple[str, ...]) -> Trained:
+        return find_trained(os.fspath(self)).changed(plain(values or {}), usable_keys)
+
+
+def report(
+    *runs: PathLike, to: PathLike | None = None, samples_mb: float = SAMPLE_MEGABYTES
+) -> Path:
+    """Writes one HTML file that overlays the runs, and returns it."""
+    names = [os.fspath(run) for run in runs]
+    return write_report(names, None if to is None else Path(to), samples_mb)
+
+
+def _check_split(split: str) -> None:
+    if split not in ("train", "eval"):
+        raise InputError(f"split is {split!r}. It should be 'train' or 'eval'.")
+
+
+def _assignments(values: Values) -> list[str]:
+    draft, words = Draft.read(None).set(plain(values), ""), []
+    for key in draft.origins.on_top:
+        value = reduce(getitem, key.split("."), draft.given)
+        words.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return words

@@ -175,7 +175,9 @@ def chat(
     temperature: Annotated[
         float | None, typer.Option(min=0, max=2, help="Default: the run's eval.temperature.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Of each answer. Default: until it ends.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
 ) -> None:
     """Talk to an adapter, with the system prompt and template that it was trained with."""

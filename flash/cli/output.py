@@ -26,7 +26,8 @@ HEADLINES = {
     "opd": ("teacher_kl", "teacher KL"),
 }
 """Each algorithm's main metric, and what to call it."""
-_LAST_WORD = re.compile(r"(?<![!-~])[!-~]*\Z")
+# From U+2E80 on come the scripts that put no spaces between words.
+_LAST_WORD = re.compile(r"(?<![^\s\u2e80-\uffff])[^\s\u2e80-\uffff]*\Z")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

@@ -1,0 +1,72 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jsonschema import Draft7Validator
+
+from flash.config.json_schema import json_schema
+from flash.config.load import Draft
+from flash.config.schema import KEYS
+from flash.errors import InputError
+
+ROOT = Path(__file__).parents[2]
+VALIDATOR = Draft7Validator(json_schema())
+
+
+def test_the_published_schema_is_what_the_command_prints(flash):
+    published = json.loads((ROOT / "docs" / "config.schema.json").read_bytes())
+    assert published == flash("schema").json, "make docs"
+    Draft7Validator.check_schema(published)
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from([*KEYS, "train.stpes", "grpo", "extra"]),
+    st.sampled_from([-1, 0, 0.5, 16, 10**6, 2**31, True, "wandb", "auto", "", [], ["wandb"], {}]),
+)
+def test_the_schema_agrees_with_the_loader(key, value):
+    draft = Draft.read(None).set(
+        {"model": "m", "data.train": "t", "lora": None, key: value}, "test"
+    )
+    try:
+        parsed = draft.parsed("grpo")
+    except InputError:
+        assert not VALIDATOR.is_valid(draft.given)
+    else:
+        # The loader also takes 0 for false, which an editor need not encourage.
+        is_flag = value == 0 and "bool" in str(KEYS[key].annotation) if key in KEYS else False
+        assert parsed and (VALIDATOR.is_valid(draft.given) or is_flag)
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("ex", "export"),
+        ("train g", "grpo"),
+        ("train grpo fl", "flash.yaml"),
+        ("train grpo rollout.gr", "rollout.group_size="),
+        ("chat ki", "killed"),
+        ("runs report killed runs/fin", "runs/finished"),
+        ("eval killed/", "killed/step-2"),
+        ("export killed --mer", "--merge"),
+    ],
+)
+def test_bash_completes(tmp_path, line, expected):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "runs")
+    (tmp_path / "flash.yaml").touch()
+    program = tmp_path / "runs" / "flash"
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m flash "$@"\n')
+    program.chmod(0o755)
+    script = f"""eval "$(_FLASH_COMPLETE=source_bash flash)"
+    COMP_WORDS=(flash {line}); COMP_CWORD={len(line.split())}
+    _flash_completion flash; echo "${{COMPREPLY[@]}}" """
+    environment = os.environ | {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+    offered = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=environment)
+    assert offered.decode().split() == [expected]

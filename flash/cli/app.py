@@ -39,7 +39,7 @@ Words = Annotated[
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
         help="A config file (default: flash.yaml, then config.yaml), and values to set over it.",
-        autocompletion=completion.files_and_keys,
+        autocompletion=completion.keys,
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
@@ -329,7 +329,7 @@ def runs_report(
         typer.Option(metavar="FILE", help="Default: report.html in the run, or for several, here."),
     ] = None,
     samples_mb: Annotated[
-        float, typer.Option(min=0, max=400, help="Room for completions. 0 leaves them out.")
+        float, typer.Option(help="Room for completions. 0 leaves them out.")
     ] = 8.0,
     as_json: AsJson = False,
 ) -> None:

@@ -24,6 +24,8 @@ def show_evaluation(request: Request, shown: int, as_json: bool) -> None:
     _print_examples(result, shown)
     say()
     _print_verdict(result)
+    if request.baseline is None and request.config.lora.init_from:
+        say("The run began from an earlier adapter. --against start shows what it added.", "dim")
 
 
 def run_evaluation(request: Request) -> Record:

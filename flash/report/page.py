@@ -17,6 +17,7 @@ from flash.runs.catalog import find_run, named_step
 from flash.runs.directory import RunDirectory, now
 
 SAMPLE_MEGABYTES = 8.0
+MOST_MEGABYTES = 200
 _SCRIPTS = ("dom.js", "charts.js", "samples.js", "report.js")
 _OPENING = b"<!doctype html>\n<!-- Written by flash runs report. -->"
 
@@ -25,6 +26,10 @@ def write_report(
     names: Sequence[str], target: Path | None = None, megabytes: float = SAMPLE_MEGABYTES
 ) -> Path:
     """Without names, the newest run. RUN/step-N makes sure of that step's completions."""
+    if not 0 <= megabytes <= MOST_MEGABYTES:
+        raise InputError(
+            f"--samples-mb should be from 0 to {MOST_MEGABYTES}, which a browser opens."
+        )
     runs = {(run := find_run(name)): named_step(name, run) for name in names}
     runs = runs or {find_run(None): None}
     if target is None:

@@ -50,17 +50,16 @@ def test_the_schema_agrees_with_the_loader(key, value):
     [
         ("ex", "export"),
         ("train g", "grpo"),
-        ("train grpo fl", "flash.yaml"),
-        ("train grpo rollout.gr", "rollout.group_size="),
+        ("train grpo fl", ""),
+        ("train grpo rollout.gr", "rollout.group_size= rollout.group_size=VALUE"),
         ("chat ki", "killed"),
-        ("runs report killed runs/fin", "runs/finished"),
+        ("runs report killed fin", "finished"),
         ("eval killed/", "killed/step-2"),
         ("export killed --mer", "--merge"),
     ],
 )
 def test_bash_completes(tmp_path, line, expected):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "runs")
-    (tmp_path / "flash.yaml").touch()
     program = tmp_path / "runs" / "flash"
     program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m flash "$@"\n')
     program.chmod(0o755)
@@ -69,4 +68,4 @@ def test_bash_completes(tmp_path, line, expected):
     _flash_completion flash; echo "${{COMPREPLY[@]}}" """
     environment = os.environ | {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
     offered = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=environment)
-    assert offered.decode().split() == [expected]
+    assert offered.decode().split() == expected.split()

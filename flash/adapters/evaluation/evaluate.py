@@ -52,7 +52,7 @@ def evaluate(request: Request, observe: Observer) -> Record:
         "step": trained.step,
         "against": request.baseline_name,
         "data": loaded.config.data.train,
-        "environment": loaded.config.environment,
+        "environment": loaded.config.model_dump(mode="json")["environment"],
         "samples": options.samples,
         "temperature": None if request.measure == "loss" else request.temperature,
         "seed": loaded.config.train.seed,

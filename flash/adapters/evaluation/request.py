@@ -1,6 +1,7 @@
 """Turns what `flash eval` was asked into a config that a backend can be planned for."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -36,6 +37,12 @@ class Options:
     """`base`, `start`, or another run or checkpoint."""
     measure: str | None = None
     pass_mark: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.samples < 1:
+            raise InputError(f"--samples is {self.samples}. It should be 1 or more.")
+        if not math.isfinite(self.pass_mark):
+            raise InputError(f"--pass-mark is {self.pass_mark}. It should be a finite number.")
 
 
 class Request:
@@ -113,8 +120,6 @@ class Request:
 
     def _temperature(self) -> float:
         config, samples = self.config, self.options.samples
-        if samples < 1:
-            raise InputError(f"--samples is {samples}. It should be 1 or more.")
         if samples > 1 and self.measure == "loss":
             raise InputError("The loss samples nothing. Remove --samples, or add environment=FILE.")
         is_given = "eval.temperature" in self.trained.draft.origins.on_top

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flash.adapters.evaluation.trial import Trial
+from flash.config.rules import reward_of
 from flash.data.chat import Chat
 from flash.data.prompts import message_text
 from flash.data.store import Example
@@ -32,9 +33,9 @@ Scorer = Callable[[list[Example], int], list[Record]]
 
 def make_roller(job: Job, sampler: Sampler, chat: Chat, stack: ExitStack) -> Roller:
     config, rewards = job.config, None
-    if config.environment:
+    if spec := reward_of(job.algorithm, config):
         limits = (job.plan["agent_loop_workers"], config.reward.timeout_seconds)
-        rewards = stack.enter_context(RewardPool(config.environment, *limits, redacts_output=False))
+        rewards = stack.enter_context(RewardPool(spec, *limits, redacts_output=False))
     return Roller(sampler, chat, rewards, config.rollout.max_retries, Pulse(job.run))
 
 

@@ -19,7 +19,7 @@ _SECTIONS = {
     "grpo": ("environment", "data", "lora", "train", "rollout", "grpo"),
     "opd": ("environment", "teacher", "data", "lora", "train", "rollout", "opd"),
 }
-_PLACES = {"model", "environment", "train", "eval", "tokenizer"}
+_PROSE = ("system_prompt", "stop", "chat_template_kwargs")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#:@]|(?<![^\W_])_|_(?![^\W_])")
 _MEASURES = ("eval_reward", "eval_loss", "eval_teacher_kl")
 
@@ -128,15 +128,18 @@ def _data(trained: Trained) -> str:
 
 
 def _public_config(trained: Trained) -> Record:
-    def public(key: str, value: Any) -> Any:
+    def public(value: Any) -> Any:
         if isinstance(value, dict):
-            return {k: public(k, v) for k, v in value.items() if v is not None and k != "url"}
-        return _public(value) if key in _PLACES and isinstance(value, str) else value
+            kept = ((key, one) for key, one in value.items() if one is not None and key != "url")
+            return {key: one if key in _PROSE else public(one) for key, one in kept}
+        if isinstance(value, list):
+            return [public(one) for one in value]
+        return _public(value) if isinstance(value, str) else value
 
     values = trained.config.model_dump(mode="json")
     values["lora"]["init_from"] = _started_from(trained.config)
     keys = [key for key in ("model", *_SECTIONS[trained.algorithm]) if values[key] is not None]
-    return dict(redact_values({key: public(key, values[key]) for key in keys}))
+    return dict(redact_values({key: public(values[key]) for key in keys}))
 
 
 def _public(place: str) -> str:

@@ -8,6 +8,7 @@ from flash.adapters.serving.gate import ADDRESS_VARIABLE, Gate
 from flash.adapters.serving.sockets import address_of, listen
 from flash.adapters.serving.spec import BASE, SPEC_VARIABLE, ServerSpec
 from flash.backends.verl.serve_arguments import as_words
+from flash.errors import RunError
 from flash.runs.child import run_supervised
 from flash.runs.events import Events
 
@@ -23,6 +24,7 @@ def work(spec: ServerSpec, events: Events) -> None:
     else:
         events.phase("loading vLLM")
         _serve_with_vllm(spec, listener)
+    raise RunError("Its engine died, or another process told it to stop.", "infrastructure")
 
 
 def vllm_words(spec: ServerSpec) -> list[str]:

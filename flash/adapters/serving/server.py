@@ -18,7 +18,7 @@ from flash.backends.verl.serve_arguments import engine_arguments
 from flash.config.load import LoadedConfig
 from flash.config.schema import EngineConfig, RunConfig
 from flash.environments.pool import python_module
-from flash.errors import InputError, RunError
+from flash.errors import InputError
 from flash.plan.embedded import plan_embedded
 from flash.plan.facts import Machine, Workload
 from flash.plan.serving import plan_serving
@@ -51,7 +51,6 @@ class Server:
     def wait(self) -> None:
         """Until an interrupt. Raises RunError if the server ends by itself."""
         self._ending.result()
-        raise RunError("The server was ended by another process.")
 
 
 @contextmanager
@@ -108,8 +107,7 @@ def _supervised(
             ending = thread.submit(errand.see_through, launch, watch, None)
             wait((ready, ending), return_when=FIRST_COMPLETED)  # type: ignore[misc]
             if ending.done():
-                ending.result()
-                raise RunError("The server ended before it was ready.")
+                ending.result()  # A server never ends well by itself.
             yield ready.result(), ending
         finally:
             errand.stop.ask()

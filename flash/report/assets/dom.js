@@ -19,7 +19,8 @@ const svg = (tag, attributes, ...children) =>
 
 const refill = (node, ...children) => (node.replaceChildren(), fill(node, {}, children));
 
-const section = (id, title, ...children) => html("section", { id }, html("h2", {}, title), children);
+const section = (id, title, ...children) =>
+  html("section", { id }, html("h2", {}, title), children);
 
 const note = (...text) => html("p", { class: "note" }, text);
 
@@ -31,7 +32,12 @@ function folded(title, content) {
 }
 
 function table(header, rows) {
-  const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  const line = (tag, cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((cell) => html(tag, {}, cell)),
+    );
   const body = [header.length > 0 && line("th", header), rows.map((row) => line("td", row))];
   return html("div", { class: "scrolls" }, html("table", {}, body));
 }
@@ -44,8 +50,12 @@ const runLabel = (run) =>
 function number(value) {
   if (value == null) return "n/a";
   const size = Math.abs(value);
-  if (size !== 0 && (size < 1e-3 || size >= 1e7)) return Number(value.toPrecision(3)).toExponential();
-  return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
+  if (size !== 0 && (size < 1e-3 || size >= 1e7))
+    return Number(value.toPrecision(3)).toExponential();
+  return value.toLocaleString(
+    "en",
+    size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 },
+  );
 }
 
 const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(3);

@@ -1,6 +1,10 @@
 // The page, from the top down.
 
-const HEADLINES = { sft: ["loss", "loss"], grpo: ["reward", "reward"], opd: ["teacher_kl", "teacher KL"] };
+const HEADLINES = {
+  sft: ["loss", "loss"],
+  grpo: ["reward", "reward"],
+  opd: ["teacher_kl", "teacher KL"],
+};
 const VERDICTS = { better: "good", worse: "bad" };
 
 function overview(runs) {
@@ -17,24 +21,32 @@ function overview(runs) {
 
 function heldOut(run) {
   const [name, label] = HEADLINES[run.algorithm];
-  const values = (run.eval[name] ?? []).filter((_, index) => run.eval.step[index] <= (run.adapter_step ?? run.step));
+  const values = (run.eval[name] ?? []).filter(
+    (_, index) => run.eval.step[index] <= (run.adapter_step ?? run.step),
+  );
   const ends = [...values.slice(0, 1), ...values.slice(1).slice(-1)];
-  return ends.length ? html("b", {}, `${label} ${ends.map((value) => value?.toFixed(3) ?? "n/a").join(" → ")}`) : "none";
+  return ends.length
+    ? html("b", {}, `${label} ${ends.map((value) => value?.toFixed(3) ?? "n/a").join(" → ")}`)
+    : "none";
 }
 
 function comparisons(runs) {
   const row = (run, one) => [
     [runLabel(run), `step ${number(one.step)}, against ${one.against}`],
-    `${count(one.rows, "row")} of ${lastPart(one.data)}` + (one.temperature ? `, ${one.samples} × temperature ${one.temperature}` : ""),
+    `${count(one.rows, "row")} of ${lastPart(one.data)}` +
+      (one.temperature ? `, ${one.samples} × temperature ${one.temperature}` : ""),
     `${one.measure} ${one.baseline.mean.toFixed(3)} → ${one.adapter.mean.toFixed(3)}`,
     signed(one.difference) + (one.interval ? ` (${one.interval.map(signed).join(" to ")})` : ""),
     html("b", { class: VERDICTS[one.verdict] ?? "" }, one.verdict),
   ];
   const rows = runs.flatMap((run) => run.comparisons.map((one) => row(run, one)));
-  return rows.length > 0 && table(["flash eval", "On", "Mean", "Change (95% interval)", "Verdict"], rows);
+  return (
+    rows.length > 0 && table(["flash eval", "On", "Mean", "Change (95% interval)", "Verdict"], rows)
+  );
 }
 
-const shown = (value) => (value === undefined ? "" : typeof value === "string" ? value : JSON.stringify(value));
+const shown = (value) =>
+  value === undefined ? "" : typeof value === "string" ? value : JSON.stringify(value);
 
 function differences(runs, keys) {
   if (keys.length === 0) return note("They are the same, but for the output folder.");
@@ -43,16 +55,36 @@ function differences(runs, keys) {
 }
 
 function phases(run) {
-  const entries = Object.entries(run.phases).filter(([, seconds]) => seconds >= 0.05).sort((a, b) => b[1] - a[1]);
+  const entries = Object.entries(run.phases)
+    .filter(([, seconds]) => seconds >= 0.05)
+    .sort((a, b) => b[1] - a[1]);
   const total = entries.reduce((sum, [, seconds]) => sum + seconds, 0);
-  const bar = (seconds) => html("div", { class: "bar", style: { width: `${(16 * seconds) / total}rem`, background: run.colour } });
-  const rows = entries.map(([name, seconds]) => [name, duration(seconds), `${Math.round((100 * seconds) / total)}%`, bar(seconds)]);
+  const bar = (seconds) =>
+    html("div", {
+      class: "bar",
+      style: { width: `${(16 * seconds) / total}rem`, background: run.colour },
+    });
+  const rows = entries.map(([name, seconds]) => [
+    name,
+    duration(seconds),
+    `${Math.round((100 * seconds) / total)}%`,
+    bar(seconds),
+  ]);
   return rows.length ? table([], rows) : note("No phase has finished yet.");
 }
 
 function incidents(run) {
-  const changed = (attempt) => Object.entries(attempt.changes ?? {}).map(([name, c]) => `${name}: ${c.from} → ${c.to}`).join(", ");
-  const attempts = (run.attempts ?? []).map((one, index) => [index + 1, one.from_step ?? 0, one.failure ?? one.state, changed(one), one.error ?? ""]);
+  const changed = (attempt) =>
+    Object.entries(attempt.changes ?? {})
+      .map(([name, c]) => `${name}: ${c.from} → ${c.to}`)
+      .join(", ");
+  const attempts = (run.attempts ?? []).map((one, index) => [
+    index + 1,
+    one.from_step ?? 0,
+    one.failure ?? one.state,
+    changed(one),
+    one.error ?? "",
+  ]);
   const parts = [
     run.error && html("pre", { class: "warning bad" }, run.error),
     run.stopped_by && note(`Stopped at step ${number(run.step)}, by ${run.stopped_by}.`),
@@ -65,10 +97,22 @@ function incidents(run) {
 function plan(run) {
   const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
   const { settings = {}, memory, overrides = [] } = run.plan;
-  const listed = (values) => table([], Object.entries(values).map(([key, value]) => [html("code", {}, key), shown(value)]));
+  const listed = (values) =>
+    table(
+      [],
+      Object.entries(values).map(([key, value]) => [html("code", {}, key), shown(value)]),
+    );
   return [
-    table(["Setting", "Value", "Why"], Object.entries(settings).map(([name, one]) => [html("code", {}, name), shown(one.value), one.reason])),
-    memory && note(`Estimated peak memory: ${gib(memory.peak_bytes)} of ${gib(memory.capacity_bytes)}.`),
+    table(
+      ["Setting", "Value", "Why"],
+      Object.entries(settings).map(([name, one]) => [
+        html("code", {}, name),
+        shown(one.value),
+        one.reason,
+      ]),
+    ),
+    memory &&
+      note(`Estimated peak memory: ${gib(memory.peak_bytes)} of ${gib(memory.capacity_bytes)}.`),
     overrides.length > 0 && folded("Hydra overrides", () => html("pre", {}, overrides.join("\n"))),
     folded("The whole config", () => listed(run.config)),
     folded("Versions", () => listed(run.versions ?? {})),
@@ -77,9 +121,11 @@ function plan(run) {
 
 function report(data) {
   const runs = data.runs.map((run, index) => ({ ...run, colour: colour(index) }));
-  const each = (content) => runs.map((run) => [runs.length > 1 && html("h3", {}, runLabel(run)), content(run)]);
+  const each = (content) =>
+    runs.map((run) => [runs.length > 1 && html("h3", {}, runLabel(run)), content(run)]);
   const sections = [
-    runs.length > 1 && section("configs", "How the configs differ", differences(runs, data.differences)),
+    runs.length > 1 &&
+      section("configs", "How the configs differ", differences(runs, data.differences)),
     section("curves", "Curves", curves(runs)),
     section("warnings", "Warnings and recoveries", each(incidents)),
     section("time", "Time by phase", each(phases)),
@@ -87,12 +133,26 @@ function report(data) {
     section("completions", "Completions", completions(runs, data.opened_at)),
   ].filter(Boolean);
   const title = runs.length > 3 ? `${runs.length} runs` : runs.map((run) => run.name).join(", ");
-  const links = sections.map((one) => html("a", { href: `#${one.id}` }, one.firstChild.textContent));
-  const stale = runs.some((run) => run.state === "running") && " A run was still going, so write the report again for more.";
+  const links = sections.map((one) =>
+    html("a", { href: `#${one.id}` }, one.firstChild.textContent),
+  );
+  const stale =
+    runs.some((run) => run.state === "running") &&
+    " A run was still going, so write the report again for more.";
   document.title = `${title} · Flash`;
   document.body.append(
     html("nav", {}, html("h1", {}, title), links),
-    html("main", {}, overview(runs), comparisons(runs), sections, note(`Written by Flash ${data.version} on ${new Date(data.created).toLocaleString()}.`, stale)),
+    html(
+      "main",
+      {},
+      overview(runs),
+      comparisons(runs),
+      sections,
+      note(
+        `Written by Flash ${data.version} on ${new Date(data.created).toLocaleString()}.`,
+        stale,
+      ),
+    ),
   );
 }
 

@@ -26,8 +26,10 @@ finally:
         (["runs", "show", "absent"], 2, "no run 'absent'"),
         *(
             (["runs", name, "x"], 2, "no run 'x'")
-            for name in ("logs", "samples", "cancel", "resume")
+            for name in ("logs", "samples", "cancel", "resume", "report")
         ),
+        (["eval", "x"], 2, "no run 'x'"),
+        (["schema"], 0, "group_size"),
         (["gpus"], 0, "RTX 3090"),
         (["train", "grpo", "train.stpes=1"], 2, "Did you mean 'steps'?"),
         (["train", "grpo", "output=."], 2, "never overwrites"),

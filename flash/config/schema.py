@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
+from flash.config.reward import RewardConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
@@ -134,13 +135,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         ("gspo", "sequence", "group", 3e-4, 4e-4),
     )
 }
-
-
-class RewardConfig(Section):
-    """How the environment's reward is run."""
-
-    timeout_seconds: Float = Field(60.0, gt=0, le=86_400)
-    """A reward that takes longer over one completion is ended, and counts as an error."""
 
 
 class EvalConfig(Section):

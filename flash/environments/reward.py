@@ -4,19 +4,15 @@ import asyncio
 import importlib
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
-from types import ModuleType
 from typing import Any, SupportsFloat
 
 from flash.config.paths import BUILT_IN_ENVIRONMENTS, split_environment
 from flash.data.prompts import message_text
 from flash.data.store import Example
+from flash.environments.user_code import import_file, user_traceback
 from flash.errors import InputError, suggest
 
 PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example")
@@ -52,7 +48,7 @@ class Reward:
             if inspect.iscoroutine(result):
                 result = self._runner.run(result)
         except (Exception, SystemExit) as error:
-            return Score(error=_user_traceback(error))
+            return Score(error=user_traceback(error))
         try:
             return _as_score(result)
         except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -104,7 +100,7 @@ def _load_function(spec: str) -> Callable[..., Any]:
     if source in BUILT_IN_ENVIRONMENTS:
         module = importlib.import_module(f"flash.environments.{source}")
     else:
-        module = _import_file(Path(source))
+        module = import_file(Path(source))
     own = [
         key
         for key, value in vars(module).items()
@@ -117,35 +113,3 @@ def _load_function(spec: str) -> Callable[..., Any]:
         advice = suggest(name, own, choose if own else f"Add: def {name}(completion): ...")
         raise InputError(f"{source}: has no function '{name}'. {advice}")
     return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    # As when running a script, modules beside it can be imported.
-    sys.path.insert(0, str(path.parent))
-    # Under its own name where that is free, so that processes it spawns can import it too.
-    name = "flash_user_environment" if path.stem in sys.modules else path.stem
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(loader.name, loader)
-    assert spec is not None
-    module = sys.modules[loader.name] = module_from_spec(spec)
-    try:
-        loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
-        advice = "Install it beside Flash." if isinstance(error, ModuleNotFoundError) else ""
-        raise InputError(
-            f"{path}:{line}: could not be loaded: {type(error).__name__}: {error}. {advice}".strip()
-        ) from None
-    return module
-
-
-def _user_traceback(error: BaseException) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [
-        frame
-        for frame in report.stack
-        if frame.filename != __file__ and Path(frame.filename).parent.name != "asyncio"
-    ]
-    return "".join(report.format()).strip()

@@ -13,6 +13,7 @@ from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
 from flash.models.merge import Merger
+from flash.plan.decoding import decode_stride
 from flash.runs.events import Events
 from flash.runs.pulse import REHEARSING, Pulse
 from flash.teachers.scoring import Request, Scored
@@ -73,7 +74,10 @@ class LoneBackend:
     def _start_server(self, config: DictConfig) -> Any:
         from flash.backends.verl.child.lone_server import LoneServer
 
-        return LoneServer(config.rollout, self._worker.engine.model_config, Pulse(self._job.run))
+        server = LoneServer(config.rollout, self._worker.engine.model_config, Pulse(self._job.run))
+        size = sum(weight.numel() for weight in self._worker.engine.module.parameters())
+        server.set_stride(self._job.config.engine.decode_stride or decode_stride(size).value)
+        return server
 
     def _set_engine_awake(self, awake: bool) -> None:
         """In sleep mode, the engine and the trainer's passes take turns with the memory."""

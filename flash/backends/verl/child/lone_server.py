@@ -17,11 +17,15 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
 from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sampling_params
+from flash.backends.verl.child.strides import StridingScheduler, can_stride
+from flash.backends.verl.child.tuned_worker import TunedWorker
 from flash.backends.verl.child.vllm_worker import lora_request
 from flash.errors import RunError
 from flash.models.merge import Weights
 from flash.runs.pulse import Pulse
 from flash.training.backend import Finished, Generated, Sampling
+
+HasStopped = Callable[[list[int]], bool]
 
 
 class LoneServer(LoraServer):
@@ -37,6 +41,7 @@ class LoneServer(LoraServer):
         self.profiler_controller = SimpleNamespace(check_enable=bool)
         self._adapter: LoRARequest | None = None
         self._requests, self._pulse = 0, pulse
+        self._live: dict[str, tuple[Generated, HasStopped | None]] = {}
         # The sleep allocator rejects them.
         set_expandable_segments(not self.config.enable_sleep_mode)
         asyncio.run(self.launch_server())
@@ -54,6 +59,9 @@ class LoneServer(LoraServer):
             if name in ModelRegistry.models:
                 ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         config = self.engine_config(args)
+        scheduling = config.scheduler_config
+        if scheduling.async_scheduling and scheduling.scheduler_cls is None:
+            scheduling.scheduler_cls = StridingScheduler
         self.engine = LLMEngine(config, Executor.get_class(config), not args.disable_log_stats)
         vocab_size = len(self.model_config.tokenizer)
         self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
@@ -75,39 +83,36 @@ class LoneServer(LoraServer):
         else:
             self.engine.sleep(level=1)
 
+    def set_stride(self, tokens: int) -> None:
+        """Where the engine cannot stride, it goes on a token at a time."""
+        scheduler = self.engine.engine_core.engine_core.scheduler
+        worker = getattr(self.engine.model_executor, "driver_worker", None)
+        is_ours = isinstance(getattr(worker, "worker", None), TunedWorker)
+        if is_ours and isinstance(scheduler, StridingScheduler) and can_stride(worker.model_runner):
+            scheduler.set_stride(tokens)
+
     def complete(
         self,
         prompts: list[list[int]],
         sampling: Sampling,
-        has_stopped: Callable[[list[int]], bool],
+        has_stopped: HasStopped,
         finished: Finished,
     ) -> list[Generated]:
-        """Steps the engine's core. vLLM's output processor would spend CPU time in each step,
-        to build objects that nothing here reads."""
-        if not (self.merges or self._adapter):
-            raise RunError("vLLM holds no adapter, and would sample from the base model.")
-        set_random_seed(sampling.seed)
-        outputs, core = [Generated([], []) for _ in prompts], self.engine.engine_core
-        live = {self._submit(prompt, sampling): index for index, prompt in enumerate(prompts)}
-        # The core still has work after the last token: a step in flight, and slots to free.
-        while live or core.engine_core.batch_queue or core.engine_core.scheduler.has_requests():
-            self._pulse.again()
-            for news in core.get_output().outputs:
-                output = outputs[live[news.request_id]]
-                if news.new_token_ids:
-                    output.tokens.extend(news.new_token_ids)
-                    output.logprobs.extend(news.new_logprobs.logprobs[:, 0].tolist())
-                if news.finish_reason is None:
-                    if not (sampling.stop and has_stopped(output.tokens)):
-                        continue
-                    core.abort_requests([news.request_id])
-                elif news.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
-                    outputs[live.pop(news.request_id)] = Generated([], [])
-                    continue
-                finished(live.pop(news.request_id), output)
+        self.reseed(sampling.seed)
+        outputs = [Generated([], []) for _ in prompts]
+        places = {self.submit(p, sampling, has_stopped): i for i, p in enumerate(prompts)}
+        while self.is_busy:
+            for name, output in self.advance():
+                outputs[places[name]] = output
+                finished(places[name], output)
         return outputs
 
-    def _submit(self, prompt: list[int], sampling: Sampling) -> str:
+    def reseed(self, seed: int) -> None:
+        set_random_seed(seed)
+
+    def submit(self, prompt: list[int], sampling: Sampling, has_stopped: HasStopped) -> str:
+        if not (self.merges or self._adapter):
+            raise RunError("vLLM holds no adapter, and would sample from the base model.")
         self._requests += 1
         request: Any = self.engine.input_processor.process_inputs(
             str(self._requests),
@@ -117,4 +122,41 @@ class LoneServer(LoraServer):
             lora_request=self._adapter,
         )
         self.engine.engine_core.add_request(request)
+        self._live[request.request_id] = Generated([], []), has_stopped if sampling.stop else None
         return str(request.request_id)
+
+    @property
+    def is_busy(self) -> bool:
+        """The core still has work after the last token: a step in flight, and slots to free."""
+        core = self.engine.engine_core.engine_core
+        return bool(self._live or core.batch_queue or core.scheduler.has_requests())
+
+    def advance(self) -> list[tuple[str, Generated]]:
+        """Steps the engine's core, and returns what ended. vLLM's output processor would spend CPU
+        time in each step, to build objects that nothing here reads."""
+        self._pulse.again()
+        core, ended = self.engine.engine_core, []
+        for news in core.get_output().outputs:
+            name, (output, has_stopped) = news.request_id, self._live[news.request_id]
+            before = len(output.tokens)
+            if news.new_token_ids:
+                output.tokens.extend(news.new_token_ids)
+                output.logprobs.extend(news.new_logprobs.logprobs[:, 0].tolist())
+            if news.finish_reason is None:
+                lengths = range(before + 1, len(output.tokens) + 1)
+                if not (has_stopped and any(has_stopped(output.tokens[:n]) for n in lengths)):
+                    continue
+                core.abort_requests([name])
+            elif news.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
+                output = Generated([], [])
+            del self._live[name]
+            ended.append((name, output))
+        return ended
+
+    def interrupt(self) -> list[tuple[str, Generated]]:
+        """Ends every request, and returns what each has so far. The engine is then idle."""
+        begun, self._live = [(name, output) for name, (output, _) in self._live.items()], {}
+        self.engine.engine_core.abort_requests([name for name, _ in begun])
+        while self.is_busy:
+            self.advance()
+        return begun

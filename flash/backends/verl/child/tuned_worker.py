@@ -12,6 +12,7 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.v1.worker.gpu_worker import Worker
 
 from flash.backends.verl.child.patches import widen_logprob_kernel
+from flash.backends.verl.child.strides import sample_stride
 from flash.models.fused.lora import fp32_product
 
 FUSED_HEAD_SIZES = (64, 128, 256)
@@ -32,6 +33,15 @@ class TunedWorker(Worker):
         layers = [module for module in model.modules() if type(module) is Qwen3Attention]
         if layers and all(_has_plain_rotary(layer) for layer in layers):
             _fuse_if_equal(layers)
+
+    def execute_model(self, batch: Any) -> Any:
+        self._stride = getattr(batch, "stride", 1)
+        return super().execute_model(batch)
+
+    def sample_tokens(self, grammar: Any) -> Any:
+        if self._stride > 1:
+            return sample_stride(self.model_runner, self._stride)
+        return super().sample_tokens(grammar)
 
 
 class _PreciseHead(UnquantizedEmbeddingMethod):

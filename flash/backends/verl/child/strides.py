@@ -1,0 +1,116 @@
+"""Decodes several tokens for each call of vLLM's scheduler.
+
+A small model's token takes the GPU less time than vLLM's Python takes to schedule it. Tokens made
+after a completion's end are dropped by vLLM's own check for stops.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from vllm.config.compilation import CUDAGraphMode
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, prepare_pos_seq_lens
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+
+class StridingScheduler(AsyncScheduler):
+    num_lookahead_tokens: int
+    _stride = 1
+
+    def set_stride(self, tokens: int) -> None:
+        self._stride, self.num_lookahead_tokens = tokens, tokens - 1
+
+    def schedule(self, *arguments: Any) -> Any:
+        batch = super().schedule(*arguments)
+        requests = [self.requests[name] for name in batch.num_scheduled_tokens]
+        if self._stride == 1 or batch.total_num_scheduled_tokens != len(requests):
+            return batch
+        if not requests or any(request.is_prefill_chunk for request in requests):
+            return batch
+        room = self.max_model_len - 1 - max(request.num_computed_tokens for request in requests)
+        further = max(0, min(self._stride - 1, room, max(map(_tokens_left, requests))))
+        for request in requests:
+            request.num_computed_tokens += further
+            request.num_output_placeholders += further
+            if _tokens_left(request) <= 0:
+                # Its last token is on the way. vLLM would schedule it once more.
+                request.next_decode_eligible_step = sys.maxsize
+        batch.stride = 1 + further
+        return batch
+
+
+def _tokens_left(request: Any) -> int:
+    return int(request.num_prompt_tokens + request.max_tokens - 1 - request.num_computed_tokens)
+
+
+def can_stride(runner: Any) -> bool:
+    """Whether a further token needs nothing but new positions and a replay of the same graph."""
+    state = getattr(runner, "model_state", None)
+    if type(state) is not DefaultModelState or state.rope_state is not None:
+        return False
+    if runner.lora_config or runner.supports_mm_inputs or runner.speculator or runner.use_dcp:
+        return False
+    sizes = range(1, runner.max_num_reqs + 1)
+    return all(_graph_for(runner, size).cg_mode == CUDAGraphMode.FULL for size in sizes)
+
+
+def _graph_for(runner: Any, sequences: int) -> Any:
+    return runner.cudagraph_manager.dispatch(sequences, sequences, 1, 0)
+
+
+@torch.inference_mode()
+def sample_stride(runner: Any, stride: int) -> Any:
+    """Takes the place of the runner's `sample_tokens`, after the stride's first forward pass."""
+    state, runner.execute_model_state = runner.execute_model_state, None
+    batch, hidden, samples = state.input_batch, state.hidden_states, []
+    graph, tables = _graph_for(runner, batch.num_reqs), runner.prepare_attn(batch)[0]
+    for index in range(stride):
+        if index:
+            _advance(runner, batch, tables)
+            hidden = runner.cudagraph_manager.run_fullgraph(graph)
+        sample, *counts = runner.sample(hidden, batch, None)
+        runner.postprocess_sampled(
+            batch.idx_mapping, sample.sampled_token_ids, *counts, batch.query_start_loc
+        )
+        samples.append(sample)
+    places = {name: index for index, name in enumerate(batch.req_ids)}
+    joined = _by_request(samples)
+    streams = (runner.main_stream, runner.output_copy_stream)
+    return AsyncOutput(
+        ModelRunnerOutput(batch.req_ids, places), joined, joined.num_sampled, *streams
+    )
+
+
+def _advance(runner: Any, batch: Any, tables: Any) -> None:
+    """Moves the graph's inputs on by one token. The scheduler has already given the blocks."""
+    states, buffers = runner.req_states, runner.input_buffers
+    rows, starts = batch.idx_mapping, batch.query_start_loc
+    prepare_pos_seq_lens(
+        rows, starts, states.num_computed_tokens.gpu, buffers.positions, buffers.seq_lens
+    )
+    combine_sampled_and_draft_tokens(
+        *(buffers.input_ids, rows, states.last_sampled_tokens, starts, batch.seq_lens),
+        *(states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits, batch.num_reqs),
+    )
+    batch.seq_lens_cpu_upper_bound[: batch.num_reqs] += 1
+    slots = runner.block_tables.compute_slot_mappings(
+        rows, starts, batch.positions, batch.num_tokens_after_padding
+    )
+    runner.model_state.prepare_attn(
+        batch, CUDAGraphMode.FULL, tables, slots, runner.attn_groups, runner.kv_cache_config
+    )
+
+
+def _by_request(samples: list[Any]) -> Any:
+    tokens_RS = torch.cat([sample.sampled_token_ids for sample in samples], 1)
+    requests, stride = tokens_RS.shape
+    columns = zip(*(sample.logprobs_tensors[:3] for sample in samples), strict=True)
+    logprobs = LogprobsTensors(
+        *(torch.stack(column, 1).flatten(0, 1) for column in columns),
+        list(range(0, requests * stride + 1, stride)),
+    )
+    return SamplerOutput(tokens_RS, logprobs, None, samples[0].num_sampled * stride)

@@ -6,10 +6,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from flash.config.origins import Origins
+from flash.config.reward_parts import BUILT_INS, PART_KINDS, FunctionPart, Part, options
 from flash.config.schema import KEYS, SECTIONS, RunConfig
 from flash.errors import InputError, suggest
 
 _EXAMPLES = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train": "train.jsonl"}
+_UNION_TAGS = {"<text>", "<parts>", *PART_KINDS}
 _EXPECTED = {
     "int_type": "should be a whole number",
     "int_parsing": "should be a whole number",
@@ -29,7 +31,7 @@ _EXPECTED = {
 def explain(error: ValidationError, origins: Origins) -> InputError:
     problems = []
     for detail in error.errors():
-        key = ".".join(map(str, detail["loc"]))
+        key = ".".join(str(step) for step in detail["loc"] if step not in _UNION_TAGS)
         problems.append(f"{origins.place(key)}: {_problem(key, detail)}")
     return InputError("\n".join(problems))
 
@@ -37,7 +39,8 @@ def explain(error: ValidationError, origins: Origins) -> InputError:
 def _problem(key: str, detail: ErrorDetails) -> str:
     kind, given = detail["type"], detail["input"]
     if kind in ("extra_forbidden", "invalid_key"):
-        return f"unknown key '{key}'. {_known_instead(key)}"
+        part = next((PART_KINDS[tag] for tag in PART_KINDS if tag in detail["loc"]), None)
+        return f"unknown key '{key}'. {_option_instead(key, part) if part else _known_instead(key)}"
     if kind == "missing":
         return f"'{key}' is missing. Add it, or pass {key}={_EXAMPLES.get(key, 'VALUE')}."
     if kind == "model_type":
@@ -46,6 +49,16 @@ def _problem(key: str, detail: ErrorDetails) -> str:
     expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Value error, ")
     shown = json.dumps(given, default=str, ensure_ascii=False)[:80]
     return f"'{key}' {expected.removeprefix('Input ')}, but is {shown}."
+
+
+def _option_instead(key: str, part: type[Part]) -> str:
+    name, known = key.rpartition(".")[2], options(part)
+    advice = f"Known here: {', '.join(known)}."
+    if part is FunctionPart:
+        owners = " or ".join(use for use, kind in BUILT_INS.items() if name in options(kind))
+        advice += " A function's own arguments go under 'kwargs'."
+        advice += f" For the built-in, set 'use' to {owners}." if owners else ""
+    return suggest(name, known, advice)
 
 
 def _known_instead(key: str) -> str:

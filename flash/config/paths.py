@@ -8,10 +8,13 @@ from pathlib import Path
 
 from flash.config import RUNS_FOLDER
 from flash.config.origins import Origins
+from flash.config.reward import parts_of
+from flash.config.reward_parts import BUILT_INS, TASK_PREFIX, FunctionPart, JsonSchemaPart, Part
+from flash.config.reward_parts import split_environment as split_environment
 from flash.config.schema import RunConfig
 from flash.errors import suggest
 
-BUILT_IN_ENVIRONMENTS = ("gsm8k",)
+BUILT_IN_ENVIRONMENTS = tuple(BUILT_INS)
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -25,6 +28,20 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
         except (OSError, ValueError) as error:
             raise origins.refuse(key, f"'{key}' is not a usable path: {error}.") from None
 
+    def located(key: str, part: Part) -> Part:
+        paths = {}
+        if isinstance(part, FunctionPart):
+            paths["use"] = resolved(f"{key}.use", part.use, _environment)
+        elif isinstance(part, JsonSchemaPart) and isinstance(part.definition, str):
+            paths["definition"] = resolved(f"{key}.schema", part.definition, _file)
+        return part.model_copy(update=paths)
+
+    given = config.environment
+    environment = (
+        {name: located(f"environment.{name}", part) for name, part in given.items()}
+        if isinstance(given, dict)
+        else resolved("environment", given, _environment)
+    )
     data = {
         "train": resolved("data.train", config.data.train, _data),
         "eval": resolved("data.eval", config.data.eval, _data),
@@ -36,7 +53,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
     return config.model_copy(
         update={
             "model": resolved("model", config.model, _model),
-            "environment": resolved("environment", config.environment, _environment),
+            "environment": environment,
             "output": resolved("output", config.output, _output),
             "data": config.data.model_copy(update=data),
             "lora": config.lora.model_copy(update=lora),
@@ -45,10 +62,24 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
     )
 
 
-def split_environment(spec: str) -> tuple[str, str | None]:
-    """'file.py:name' to its file and name. The file's own path may hold colons."""
-    file, colon, name = spec.rpartition(":")
-    return (file, name) if colon and name.isidentifier() else (spec, None)
+def environment_file(config: RunConfig) -> tuple[Path, str | None] | None:
+    """The file and the name in it, when `environment` is one Python file and nothing more."""
+    spec = config.environment
+    if not isinstance(spec, str) or spec in BUILT_INS or spec.startswith(TASK_PREFIX):
+        return None
+    file, name = split_environment(spec)
+    return Path(file), name
+
+
+def part_file(part: Part) -> Path | None:
+    if isinstance(part, JsonSchemaPart) and isinstance(part.definition, str):
+        return Path(part.definition)
+    return Path(split_environment(part.use)[0]) if isinstance(part, FunctionPart) else None
+
+
+def reward_files(config: RunConfig) -> list[Path]:
+    """The Python and schema files that `environment` names."""
+    return list(dict.fromkeys(filter(None, map(part_file, parts_of(config.environment).values()))))
 
 
 def data_files(source: str) -> list[Path]:
@@ -96,6 +127,8 @@ def _tokenizer(key: str, value: str, origins: Origins) -> str:
 
 
 def _data(key: str, value: str, origins: Origins) -> str:
+    if value.startswith(TASK_PREFIX):
+        return value
     path = _absolute(key, value, origins)
     if path.is_dir():
         raise origins.refuse(
@@ -111,14 +144,24 @@ def _data(key: str, value: str, origins: Origins) -> str:
 
 
 def _environment(key: str, value: str, origins: Origins) -> str:
-    if value in BUILT_IN_ENVIRONMENTS:
+    if value == "gsm8k" or value.startswith(TASK_PREFIX):
         return value
     file, name = split_environment(value)
     path = _absolute(key, file, origins)
     if path.is_file():
         return f"{path}:{name}" if name else str(path)
-    built_in = f"Name a Python file, or a built-in: {', '.join(BUILT_IN_ENVIRONMENTS)}."
-    raise _not_found(key, path, origins, suggest(value, BUILT_IN_ENVIRONMENTS, built_in))
+    if value in BUILT_INS:
+        return value
+    known = [*BUILT_INS, f"{TASK_PREFIX}{name or 'TASK'}"]
+    built_in = f"Name a Python file, {TASK_PREFIX}TASK, or a built-in: {', '.join(BUILT_INS)}."
+    raise _not_found(key, path, origins, suggest(value, known, built_in))
+
+
+def _file(key: str, value: str, origins: Origins) -> str:
+    path = _absolute(key, value, origins)
+    if not path.is_file():
+        raise _not_found(key, path, origins)
+    return str(path)
 
 
 def _adapter(key: str, value: str, origins: Origins) -> str:

@@ -1,9 +1,13 @@
 """Checks across keys: combinations that cannot work, and keys that would do nothing."""
 
+import re
 from operator import attrgetter
 
 from flash.config.origins import Origins
+from flash.config.reward import RewardSpec, parts_of
+from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
 from flash.config.schema import Algorithm, RunConfig
+from flash.redact import redact
 
 _Rule = tuple[bool, str, str]
 """Whether it is broken, the key to point at, and what to say."""
@@ -18,7 +22,7 @@ _IGNORED = {
 
 def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins) -> None:
     own = {"sft": [], "grpo": _grpo_rules(config), "opd": _opd_rules(config)}[algorithm]
-    for is_broken, key, message in own + _common_rules(config):
+    for is_broken, key, message in own + _reward_rules(config) + _common_rules(config):
         if is_broken:
             raise origins.refuse(key, message)
 
@@ -28,9 +32,19 @@ def needs_distributions(algorithm: Algorithm, config: RunConfig) -> bool:
     return by_algorithm.get(algorithm, False)
 
 
-def reward_of(algorithm: Algorithm, config: RunConfig) -> str | None:
+def reward_of(algorithm: Algorithm, config: RunConfig) -> str | RewardSpec | None:
     """The environment, if this algorithm scores with one."""
-    return None if algorithm == "sft" else config.environment
+    environment, conversational = config.environment, config.reward.conversational
+    if algorithm == "sft" or environment is None:
+        return None
+    is_plain = isinstance(environment, str) and conversational is None
+    return str(environment) if is_plain else RewardSpec(environment, conversational)
+
+
+def secret_variables(config: RunConfig) -> list[str]:
+    """The environment variables that the config names as holding keys."""
+    judges = (part for part in parts_of(config.environment).values() if isinstance(part, JudgePart))
+    return list(filter(None, [config.teacher.api_key_env, *(each.api_key_env for each in judges)]))
 
 
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
@@ -39,6 +53,8 @@ def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     ignored = [
         key for key in _IGNORED[algorithm] if attrgetter(key)(config) != attrgetter(key)(defaults)
     ]
+    if "environment" in ignored and config.data.train.startswith(TASK_PREFIX):
+        ignored.remove("environment")
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
     if config.train.steps is not None and config.train.epochs > 1:
         warnings.append("train.steps is set, so train.epochs is ignored.")
@@ -54,7 +70,12 @@ def _grpo_rules(config: RunConfig) -> list[_Rule]:
             config.environment is None,
             "environment",
             "GRPO needs a reward. Set 'environment' to a Python file that defines "
-            "reward(completion, ...), or to the built-in gsm8k.",
+            "reward(completion, ...), or to a built-in such as gsm8k or math.",
+        ),
+        (
+            not any(part.weight for part in parts_of(config.environment).values()),
+            "environment",
+            "every part of the reward has weight 0, so nothing is learnt. Give one a weight.",
         ),
         (
             rollout.group_size < 2,
@@ -103,6 +124,52 @@ def _opd_rules(config: RunConfig) -> list[_Rule]:
             "rollout.group_size",
             "mixing in a reward compares the completions of a prompt, so it needs at least 2. "
             "Raise rollout.group_size, or set opd.reward_weight=0.",
+        ),
+    ]
+
+
+def _reward_rules(config: RunConfig) -> list[_Rule]:
+    parts = parts_of(config.environment)
+    tasks = [part.use for part in parts.values() if isinstance(part, TaskPart)]
+    rules = [(len(tasks) > 1, "environment", "a run takes one reasoning-gym task. Keep one.")]
+    rules += [
+        (
+            bool(tasks) and source.startswith(TASK_PREFIX) and source not in tasks,
+            key,
+            f"{key} is {source}, but the reward scores another task. Name the same in both.",
+        )
+        for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval))
+        if source
+    ]
+    for name, part in parts.items():
+        key = f"environment.{name}"
+        if isinstance(part, JudgePart):
+            rules += _judge_rules(key, part)
+        elif isinstance(part, JsonSchemaPart) and part.column:
+            message = f"{key} has both 'schema' and 'column'. Keep one."
+            rules.append((part.definition is not None, key, message))
+    return rules
+
+
+def _judge_rules(key: str, judge: JudgePart) -> list[_Rule]:
+    """None of these repeats the value, which may be a key."""
+    return [
+        (
+            not judge.url.startswith(("http://", "https://")),
+            f"{key}.url",
+            f"{key}.url should start with http:// or https://.",
+        ),
+        (
+            redact(judge.url) != judge.url,
+            f"{key}.url",
+            f"{key}.url holds a secret, which a run cannot save. Export the key, and name its "
+            f"variable in {key}.api_key_env.",
+        ),
+        (
+            not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.api_key_env or "_"),
+            f"{key}.api_key_env",
+            f"{key}.api_key_env should be a variable's name in capitals, such as JUDGE_KEY, and "
+            "not the key itself.",
         ),
     ]
 

@@ -1,0 +1,130 @@
+"""The parts that `environment` can name, each with its options."""
+
+import re
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, JsonValue, Tag
+
+from flash.config.fields import Float, Int, Section, Text
+
+TASK_PREFIX = "reasoning-gym:"
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    return pattern
+
+
+Pattern = Annotated[Text, AfterValidator(_compiles)]
+
+
+class Part(Section):
+    use: Text
+    """`file.py`, `file.py:function`, a built-in, or `reasoning-gym:TASK`."""
+    weight: Float = 1.0
+
+
+class FunctionPart(Part):
+    kwargs: dict[str, JsonValue] = {}
+    style: Literal["native", "trl", "verl"] | None = None
+    """Unset: the signature tells."""
+
+
+class AnswerPart(Part):
+    column: Text = "answer"
+
+
+class ExactMatchPart(AnswerPart):
+    extract: Pattern | None = None
+    ignore_case: bool = False
+
+
+class RegexPart(Part):
+    pattern: Pattern
+
+
+class JsonSchemaPart(Part):
+    # pydantic's own class has an attribute called `schema`.
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    definition: JsonValue = Field(None, alias="schema")
+    """The schema, or the path of a file that holds it."""
+    column: Text | None = None
+
+
+class JudgePart(Part):
+    url: Text
+    model: Text
+    rubric: Text
+    api_key_env: Text | None = None
+    column: Text | None = None
+    kwargs: dict[str, JsonValue] = {}
+    timeout_seconds: Float = Field(25.0, gt=0, le=86_400)
+    max_retries: Int = Field(3, ge=0, le=100)
+
+
+class TaskPart(Part):
+    kwargs: dict[str, JsonValue] = {}
+    rows: Int = Field(2000, ge=1)
+    eval_rows: Int = Field(200, ge=1)
+    seed: Int = Field(0, ge=0, lt=2**31)
+
+    @property
+    def task(self) -> str:
+        return self.use.removeprefix(TASK_PREFIX)
+
+
+BUILT_INS: dict[str, type[Part]] = {
+    "gsm8k": AnswerPart,
+    "math": AnswerPart,
+    "exact_match": ExactMatchPart,
+    "regex": RegexPart,
+    "multiple_choice": AnswerPart,
+    "json_schema": JsonSchemaPart,
+    "judge": JudgePart,
+}
+_KINDS: list[type[Part]] = [FunctionPart, TaskPart, *BUILT_INS.values()]
+PART_KINDS = {f"<{kind.__name__}>": kind for kind in _KINDS}
+"""By the tag that pydantic puts in an error's place."""
+
+
+def part_kind(use: object) -> type[Part]:
+    is_task = str(use).startswith(TASK_PREFIX)
+    return TaskPart if is_task else BUILT_INS.get(str(use), FunctionPart)
+
+
+def split_environment(spec: str) -> tuple[str, str | None]:
+    """'file.py:name' to its file and name. The file's own path may hold colons."""
+    file, colon, name = spec.rpartition(":")
+    return (file, name) if colon and name.isidentifier() else (spec, None)
+
+
+def part_name(use: str) -> str:
+    """Its function's, task's or file's name, as a key on the command line can spell it."""
+    file, name = split_environment(use)
+    return re.sub(r"[^\w-]+", "_", name or PurePath(file).stem) or "reward"
+
+
+def options(kind: type[Part]) -> list[str]:
+    return [field.alias or name for name, field in kind.model_fields.items()]
+
+
+def _tag(part: Any) -> str:
+    use = part.get("use") if isinstance(part, dict) else part.use
+    return f"<{part_kind(use).__name__}>"
+
+
+AnyPart = Annotated[
+    Annotated[FunctionPart, Tag("<FunctionPart>")]
+    | Annotated[AnswerPart, Tag("<AnswerPart>")]
+    | Annotated[ExactMatchPart, Tag("<ExactMatchPart>")]
+    | Annotated[RegexPart, Tag("<RegexPart>")]
+    | Annotated[JsonSchemaPart, Tag("<JsonSchemaPart>")]
+    | Annotated[JudgePart, Tag("<JudgePart>")]
+    | Annotated[TaskPart, Tag("<TaskPart>")],
+    Discriminator(_tag),
+]

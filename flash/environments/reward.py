@@ -1,115 +1,103 @@
-"""Loads a reward function, gives it the arguments it names, and puts its result in one shape."""
+"""Loads a reward's parts, and adds up their scores."""
 
 import asyncio
 import importlib
 import inspect
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
-from flash.config.paths import BUILT_IN_ENVIRONMENTS, split_environment
-from flash.data.prompts import message_text
+from flash.config.reward import RewardSpec, parts_of
+from flash.config.reward_parts import FunctionPart, Part, TaskPart, split_environment
 from flash.data.store import Example
-from flash.environments.user_code import import_file, user_traceback
+from flash.environments.scorer import Scorer, finish
+from flash.environments.scores import Completion, Progress, Score, as_score, bad_shape, weighted_sum
+from flash.environments.styles import PROVIDED_ARGUMENTS, UserFunction
+from flash.environments.user_code import import_file
 from flash.errors import InputError, suggest
 
-PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example")
-
-
-@dataclass(frozen=True)
-class Score:
-    value: float | None = None
-    """None when the completion could not be scored, by the reward's choice or by its error."""
-    parts: dict[str, float] = field(default_factory=dict)
-    error: str | None = None
+__all__ = [
+    "PROVIDED_ARGUMENTS",
+    "Completion",
+    "Progress",
+    "Reward",
+    "Score",
+    "as_score",
+    "bad_shape",
+]
 
 
 class Reward:
-    def __init__(self, spec: str) -> None:
-        self._function = _load_function(spec)
-        self._parameters = inspect.signature(self._function).parameters.values()
+    def __init__(self, spec: str | RewardSpec) -> None:
+        spec = RewardSpec(spec) if isinstance(spec, str) else spec
+        parts = parts_of(spec.environment)
+        self._has_named_parts = not isinstance(spec.environment, str)
+        self._weights = {name: part.weight for name, part in parts.items()}
+        self._scorers = [_load(name, part, spec.conversational) for name, part in parts.items()]
         self._runner = asyncio.Runner()
 
     @property
     def required_columns(self) -> list[str]:
+        return list({name: None for scorer in self._scorers for name in scorer.required_columns})
+
+    @property
+    def wants_groups(self) -> bool:
+        """Whether some part should get all of a prompt's completions in one call."""
+        return any(scorer.wants_groups for scorer in self._scorers)
+
+    def score(
+        self, example: Example, completion: str | Completion, progress: Progress | None = None
+    ) -> Score:
+        return self.score_group(example, [completion], progress)[0]
+
+    def score_group(
+        self,
+        example: Example,
+        completions: Sequence[str | Completion],
+        progress: Progress | None = None,
+    ) -> list[Score]:
+        group = [Completion(each) if isinstance(each, str) else each for each in completions]
+        if not group:
+            return []
+        calls = [call for each in self._scorers for call in each.start(example, group, progress)]
+        scores = finish(calls, self._runner)
+        if not self._has_named_parts:
+            return scores
+        by_completion = (scores[index :: len(group)] for index in range(len(group)))
         return [
-            parameter.name
-            for parameter in self._parameters
-            if parameter.default is parameter.empty
-            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            and parameter.name not in PROVIDED_ARGUMENTS
+            weighted_sum(dict(zip(self._weights, parts, strict=True)), self._weights)
+            for parts in by_completion
         ]
 
-    def score(self, example: Example, completion: str) -> Score:
-        try:
-            result = self._call(example, completion)
-            if inspect.iscoroutine(result):
-                result = self._runner.run(result)
-        except (Exception, SystemExit) as error:
-            return Score(error=user_traceback(error))
-        try:
-            return _as_score(result)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            return Score(
-                error=f"The reward returned {result!r:.200}. It should return a finite number, "
-                "a dict of finite numbers that has 'score', or None."
-            )
 
-    def _call(self, example: Example, completion: str) -> Any:
-        asked = [message for message in example.messages if message["role"] == "user"]
-        available = example.row | {
-            "completion": completion,
-            "prompt": message_text((asked or example.messages)[-1]),
-            "messages": [*example.messages, {"role": "assistant", "content": completion}],
-            "example": example.row,
-        }
-        positional = []
-        named: dict[str, Any] = {}
-        for parameter in self._parameters:
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                positional.append(available.pop(parameter.name, parameter.default))
-            elif parameter.kind is parameter.VAR_KEYWORD:
-                named |= available
-            elif parameter.name in available:
-                named[parameter.name] = available[parameter.name]
-        return self._function(*positional, **named)
-
-
-def _as_score(result: Any) -> Score:
-    if not isinstance(result, Mapping):
-        return Score(_number(result))
-    if "score" not in result:
-        raise ValueError
-    numbers = {str(name): _number(value) for name, value in result.items()}
-    value = numbers.pop("score")
-    return Score(value, {name: part for name, part in numbers.items() if part is not None})
-
-
-def _number(value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-        raise ValueError
-    return float(value)
+def _load(name: str, part: Part, conversational: bool | None) -> Scorer:
+    if isinstance(part, FunctionPart):
+        return UserFunction(_load_function(part.use), part, conversational)
+    # By name, so that a run imports only the libraries of the built-ins that it uses.
+    module = "task" if isinstance(part, TaskPart) else part.use
+    built_in = importlib.import_module(f"flash.environments.built_in.{module}")
+    scorer: Scorer = built_in.load(part, f"environment.{name}")
+    return scorer
 
 
 def _load_function(spec: str) -> Callable[..., Any]:
     source, name = split_environment(spec)
-    if source in BUILT_IN_ENVIRONMENTS:
-        module = importlib.import_module(f"flash.environments.{source}")
-    else:
-        module = import_file(Path(source))
+    module = import_file(Path(source))
     own = [
         key
         for key, value in vars(module).items()
         if inspect.isfunction(value) and value.__module__ == module.__name__ and key[0] != "_"
     ]
-    name = name or ("reward" if hasattr(module, "reward") or len(own) != 1 else own[0])
+    if name is None and not hasattr(module, "reward"):
+        verls = "compute_score" if hasattr(module, "compute_score") else None
+        name = own[0] if len(own) == 1 else verls
+    name = name or "reward"
     function = getattr(module, name, None)
     if not callable(function) or inspect.isclass(function):
-        choose = f"It defines: {', '.join(own)}. Choose one as {Path(source).name}:NAME."
+        choose = (
+            f"It defines: {', '.join(own)}. Choose one as {Path(source).name}:NAME, "
+            "or several in a list."
+        )
         advice = suggest(name, own, choose if own else f"Add: def {name}(completion): ...")
         raise InputError(f"{source}: has no function '{name}'. {advice}")
     return function

@@ -1,0 +1,103 @@
+"""What a reward is given, and the one shape that its results are put in."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+from flash.data.prompts import Message
+
+LONGEST_NOTE = 2000
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """Of an episode, the last assistant turn's."""
+    turns: list[Message] = field(default_factory=list)
+    """Of an episode, all messages after the prompt."""
+    token_ids: list[int] = field(default_factory=list)
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.turns or [{"role": "assistant", "content": self.text}]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the run is, under the names that TRL's `trainer_state` has for it."""
+
+    global_step: int
+    """Steps finished."""
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None = None
+    """None when the completion could not be scored, by the reward's choice or by its error."""
+    parts: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+    """What the reward said that is not a number, such as the answer that it found."""
+
+
+class CannotScore(Exception):
+    """Counts as the reward's error, and is shown as its message alone."""
+
+
+def as_score(result: Any) -> Score:
+    """Raises ValueError, with `bad_shape`'s message, for what is not a score."""
+    try:
+        if not isinstance(result, Mapping):
+            return Score(_number(result))
+        numbers = {str(name): _number(value) for name, value in result.items()}
+        value = numbers.pop("score")
+    except (KeyError, TypeError, ValueError, RuntimeError, OverflowError):
+        raise ValueError(bad_shape(result)) from None
+    return Score(value, {name: part for name, part in numbers.items() if part is not None})
+
+
+def bad_shape(result: Any) -> str:
+    return (
+        f"The reward returned {result!r:.200}. It should return a finite number, "
+        "a dict of finite numbers that has 'score', or None."
+    )
+
+
+def with_extras(score: Score, extras: Mapping[Any, Any]) -> Score:
+    """Finite numbers become parts, and all else notes."""
+    parts, notes = dict(score.parts), dict(score.notes)
+    for name, value in extras.items():
+        try:
+            if (number := _number(value)) is not None:
+                parts[str(name)] = number
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            notes[str(name)] = str(value)[:LONGEST_NOTE]
+    return Score(score.value, parts, score.error, notes)
+
+
+def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
+    """As in TRL, a part that gives None is left out. A part's error is the whole reward's."""
+    parts: dict[str, float] = {}
+    notes: dict[str, str] = {}
+    terms = []
+    for name, score in scores.items():
+        if score.error:
+            return Score(error=f"In the reward's part '{name}':\n{score.error}")
+        if score.value is not None:
+            parts[name] = score.value
+            terms += [weights[name] * score.value] if weights[name] else []
+        parts |= {f"{name}/{inner}": part for inner, part in score.parts.items()}
+        notes |= {f"{name}/{inner}": note for inner, note in score.notes.items()}
+    if not math.isfinite(total := sum(terms)):
+        return Score(error="The weighted sum of the reward's parts is too large for a number.")
+    return Score(total if terms else None, parts, None, notes)
+
+
+def _number(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str) or not isinstance(value, SupportsFloat) or not math.isfinite(value):
+        raise ValueError
+    return float(value)

@@ -1,0 +1,1 @@
+"""The built-in rewards. Each module's `load(part, key)` gives its Scorer."""

@@ -1,0 +1,29 @@
+"""`exact_match`: is the completion the answer, white space aside?"""
+
+import re
+import unicodedata
+from functools import partial
+from typing import Any
+
+from flash.config.reward_parts import ExactMatchPart
+from flash.data.cells import as_text, is_empty
+from flash.environments.built_in.base import Check
+
+
+def load(part: ExactMatchPart, key: str) -> Check:
+    return Check(partial(_matches, part), part.column)
+
+
+def _matches(part: ExactMatchPart, completion: str, answer: Any) -> bool | None:
+    def plain(text: str) -> str:
+        text = unicodedata.normalize("NFC", " ".join(text.split()))
+        return text.casefold() if part.ignore_case else text
+
+    listed = answer if isinstance(answer, list) else [answer]
+    accepted = {plain(as_text(each)) for each in listed if not is_empty(each)}
+    if not accepted:
+        return None
+    if part.extract:
+        found = list(re.finditer(part.extract, completion, re.DOTALL))
+        completion = (found[-1][1 if found[-1].re.groups else 0] or "") if found else ""
+    return plain(completion) in accepted

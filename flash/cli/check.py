@@ -1,5 +1,6 @@
 """`flash check`."""
 
+from functools import partial
 from itertools import pairwise
 
 from flash.cli.output import number, quote_block, say, short_path, table, warn
@@ -24,7 +25,8 @@ def check_inputs(loaded: LoadedConfig) -> None:
         examples = store.take(range(min(2, len(store))))
         if rewards:
             check_reward(rewards, inputs.data)
-            probes = probe_reward(rewards, examples)
+            encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
+            probes = probe_reward(rewards, examples, encode)
     _print_data(inputs.data)
     if loaded.algorithm == "sft":
         _print_mask(inputs.chat, examples[0])

@@ -48,5 +48,7 @@ def _print_completion(sample: Record) -> None:
     facts.append(count(sample["tokens"], "token") + ", cut off" * sample["truncated"])
     say("  ".join(facts), "red" if sample["error"] else "green")
     quote_block(sample["completion"])
+    for name, note in sample.get("notes", {}).items():
+        say(f"{name}: {note}", "dim")
     if sample["error"]:
         say(sample["error"], "red")

@@ -10,7 +10,8 @@ class DataConfig(Section):
 
     train: Text
     """A JSONL, JSON, CSV, TSV, Parquet, xlsx or text file, which may be gzipped; a pattern such
-    as `parts/*.jsonl`; or the name of a Hub dataset."""
+    as `parts/*.jsonl`; the name of a Hub dataset; or `reasoning-gym:TASK`, which is the default
+    when `environment` names that task."""
     eval: Text | None = None
     """Held-out rows, measured before, during and after training."""
     eval_fraction: Float | None = Field(None, gt=0, lt=1)

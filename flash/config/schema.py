@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
-from flash.config.reward import RewardConfig
+from flash.config.reward import EnvironmentValue, RewardConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
@@ -256,8 +256,9 @@ class RunConfig(Section):
     """A Hub name, or a folder in Hugging Face's layout."""
     trust_remote_code: bool = False
     """Allow the model's own Python code to run."""
-    environment: Text | None = None
-    """`file.py`, `file.py:function` or the built-in `gsm8k`. GRPO needs it; OPD can mix it in."""
+    environment: EnvironmentValue | None = None
+    """`file.py`, `file.py:function`, a built-in, `reasoning-gym:TASK`, or several with weights:
+    see [rewards](rewards.md). GRPO needs it; OPD can mix it in."""
     output: Text | None = None
     """The run directory, which must be new or empty. Unset: a new one under `./runs`."""
     verl_overrides: Texts = []

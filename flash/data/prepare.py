@@ -1,7 +1,7 @@
 """Tokenises and measures the data before launch, so that no row can fail mid-run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from flash.config.reward import task_part
+from flash.config.reward_parts import TASK_PREFIX
 from flash.config.schema import RunConfig
 from flash.data import notices
 from flash.data.chat import Chat
@@ -17,8 +19,9 @@ from flash.data.encoders import Encoded, Encoder
 from flash.data.fingerprints import Fingerprints
 from flash.data.measures import Measures
 from flash.data.readers.sources import read_source
-from flash.data.rows import ReadLog, batches
+from flash.data.rows import ReadLog, Row, batches
 from flash.data.store import Example, ExampleStore
+from flash.data.tasks import task_rows
 from flash.errors import InputError, count
 
 
@@ -53,7 +56,7 @@ def prepare_data(
     held_out = None
     if data.eval is not None:
         held_out, seen_in_eval = preparer.read(
-            scratch / "eval", data.eval, data.eval_split, config.eval.max_rows
+            scratch / "eval", data.eval, data.eval_split, config.eval.max_rows, held_out=True
         )
         shared = seen_in_eval.shared_with(seen)
         preparer.warnings += notices.leaks(shared, held_out.examples, train.examples)
@@ -73,13 +76,13 @@ class _Preparer:
         self.warnings: list[str] = []
 
     def read(
-        self, path: Path, source: str, split: str, max_rows: int | None
+        self, path: Path, source: str, split: str, max_rows: int | None, held_out: bool = False
     ) -> tuple[Split, Fingerprints]:
         data, log = self._config.data, ReadLog()
         measures, seen = Measures(source, self._is_sft), Fingerprints(data.eval_seed)
         conversations = chain.from_iterable(
             read_conversations(rows, data, self._is_sft)
-            for rows in read_source(source, data, split, log)
+            for rows in self._files(source, split, held_out, log)
         )
         examples = ExampleStore.write(
             path, self._examples(islice(conversations, max_rows), measures, seen)
@@ -90,6 +93,15 @@ class _Preparer:
             raise InputError("\n".join(losses) or f"{source}: has no rows.")
         self.warnings += log.warnings + losses + notices.repeats(seen.repeats(), examples)
         return Split(examples, measures), seen
+
+    def _files(
+        self, source: str, split: str, held_out: bool, log: ReadLog
+    ) -> Iterable[Iterator[Row]]:
+        data = self._config.data
+        if not source.startswith(TASK_PREFIX):
+            return read_source(source, data, split, log)
+        task = task_part(self._config.environment, source)
+        return [task_rows(task, held_out, data.system_prompt is not None, log)]
 
     def _examples(
         self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints

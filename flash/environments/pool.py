@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Self
 
+from flash.config.reward import RewardSpec
 from flash.data.store import Example
-from flash.environments.reward import PROVIDED_ARGUMENTS, Score
+from flash.environments.reward import PROVIDED_ARGUMENTS, Completion, Progress, Score
 from flash.errors import InputError, suggest
 from flash.redact import copy_redacted
 
@@ -26,7 +27,11 @@ class RewardPool:
     """Workers load the reward in the background from the moment the pool is made."""
 
     def __init__(
-        self, spec: str, workers: int, timeout_seconds: float, redacts_output: bool = True
+        self,
+        spec: str | RewardSpec,
+        workers: int,
+        timeout_seconds: float,
+        redacts_output: bool = True,
     ) -> None:
         """Under a supervisor, which redacts all output itself, the pool need not."""
         self._spec, self.timeout_seconds = spec, timeout_seconds
@@ -35,6 +40,7 @@ class RewardPool:
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(workers)
+        self.progress = Progress(0, 1)
 
     def __enter__(self) -> Self:
         return self
@@ -63,17 +69,17 @@ class RewardPool:
                     "Mend the row, or give that argument a default."
                 )
 
-    def score(self, items: Sequence[tuple[Example, str]]) -> list[Score]:
+    def score(self, items: Sequence[tuple[Example, str | Completion]]) -> list[Score]:
         return list(self._threads.map(self._score_one, items))
 
-    def submit(self, example: Example, completion: Callable[[], str]) -> Future[Score]:
+    def submit(self, example: Example, completion: Callable[[], str | Completion]) -> Future[Score]:
         """Returns at once. Even the completion's text is worked out on another thread."""
         return self._threads.submit(lambda: self._score_one((example, completion())))
 
-    def _score_one(self, item: tuple[Example, str]) -> Score:
+    def _score_one(self, item: tuple[Example, str | Completion]) -> Score:
         worker = self._idle.get()
         try:
-            return worker.score(item, self.timeout_seconds)
+            return worker.score((*item, self.progress), self.timeout_seconds)
         finally:
             self._idle.put(worker)
 
@@ -82,7 +88,7 @@ class _Worker:
     _connection: Connection
     _columns: list[str] | None
 
-    def __init__(self, spec: str, redacts_output: bool) -> None:
+    def __init__(self, spec: str | RewardSpec, redacts_output: bool) -> None:
         self._spec, self._redacts_output, self._closed = spec, redacts_output, False
         self._copier: threading.Thread | None = None
         self._start()
@@ -100,7 +106,7 @@ class _Worker:
             self._columns = loaded
         return self._columns
 
-    def score(self, item: tuple[Example, str], timeout: float) -> Score:
+    def score(self, item: tuple[Example, str | Completion, Progress], timeout: float) -> Score:
         self.required_columns()
         try:
             self._connection.send(item)
@@ -132,7 +138,7 @@ class _Worker:
         self._columns = None
         self._connection, theirs = Pipe()
         self._process = subprocess.Popen(
-            [*python_module("flash.environments.worker"), str(theirs.fileno()), self._spec],
+            [*python_module("flash.environments.worker"), str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             # A reward's prints must not end up in --json output.
@@ -141,6 +147,7 @@ class _Worker:
             process_group=0,  # So that ending it also ends what it started.
         )
         theirs.close()
+        self._connection.send(self._spec)
         if self._redacts_output:
             copying = (self._process.stdout, lambda line: os.write(2, line))
             self._copier = threading.Thread(target=copy_redacted, args=copying, daemon=True)

@@ -1,4 +1,4 @@
-"""HTTP to a teacher's server: its address, key, time limit and retries."""
+"""HTTP to a teacher's or a judge's server: its address, key, time limit and retries."""
 
 import asyncio
 import os
@@ -38,8 +38,11 @@ class Connection:
     httpx's time limits apply to each read, so a trickling reply would outlast them.
     """
 
-    def __init__(self, url: str, api_key_env: str | None, timeout_seconds: float) -> None:
-        self._base = _base_url(url)
+    def __init__(
+        self, url: str, api_key_env: str | None, timeout_seconds: float, section: str = "teacher"
+    ) -> None:
+        """Messages name the config's keys as being in `section`."""
+        self._base, self._section = _base_url(url, section), section
         self.shown_url = str(self._base.copy_with(userinfo=b"", query=None))
         self._key_variable = api_key_env
         self._timeout_seconds = timeout_seconds
@@ -75,8 +78,8 @@ class Connection:
         variable = f"the variable {self._key_variable}" if is_name else "a variable"
         state = "holds characters that no key has" if key else "is not set"
         return (
-            f"teacher.api_key_env names {variable}, which {state}. Export the key under that "
-            "name, or remove teacher.api_key_env if the server needs none."
+            f"{self._section}.api_key_env names {variable}, which {state}. Export the key under "
+            f"that name, or remove {self._section}.api_key_env if the server needs none."
         )
 
     def quote(self, text: str) -> str:
@@ -109,7 +112,7 @@ class Connection:
                     "GET" if payload is None else "POST", url, json=payload, headers=headers
                 )
         except TimeoutError:
-            limit = f"teacher.timeout_seconds={self._timeout_seconds:g}"
+            limit = f"{self._section}.timeout_seconds={self._timeout_seconds:g}"
             raise NoAnswer(f"did not answer within {limit}") from None
         except (httpx.HTTPError, OSError) as error:
             raise NoAnswer(f"could not be reached ({self.quote(first_line(error))})") from None
@@ -132,13 +135,13 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
         runner.get_loop().run_forever()
 
 
-def _base_url(url: str) -> httpx.URL:
+def _base_url(url: str, section: str) -> httpx.URL:
     try:
         parsed = httpx.URL(url.strip())
     except httpx.InvalidURL:
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
         raise InputError(
-            "teacher.url is not a web address. It should look like http://localhost:8000/v1."
+            f"{section}.url is not a web address. It should look like http://localhost:8000/v1."
         )
     return parsed.copy_with(path=_API_PATH.sub("/v1", parsed.path.rstrip("/"), count=1))

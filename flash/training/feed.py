@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from flash.data.order import rows_for_step
 from flash.data.store import Example
+from flash.environments.reward import Progress
 from flash.runs import jsonl
 from flash.runs.guards import Guards
 from flash.runs.jsonl import Record
@@ -36,6 +37,9 @@ class RolloutFeed:
         self, examples: list[Example], group_size: int, sampling: Sampling, occasion: Record
     ) -> Rollouts:
         sampling = sampling.reseeded(self._job.config.train.seed, *occasion.values())
+        if rewards := self._roller.rewards:
+            finished = occasion["step"] - (occasion["split"] == "train")
+            rewards.progress = Progress(finished, self._job.steps)
         rollouts = self._roller.roll(examples, group_size, sampling)
         jsonl.append(
             self._job.run.samples_file,

@@ -20,6 +20,7 @@ from flash.cli.plan import print_headline, print_plan
 from flash.cli.progress import Progress
 from flash.cli.runs import print_evaluations, print_outcome
 from flash.config.load import LoadedConfig
+from flash.config.rules import secret_variables
 from flash.errors import RunError
 from flash.redact import keep_secret
 from flash.runs.catalog import summarize
@@ -84,7 +85,8 @@ def _planned(
         with console.status("fetching the weights"):
             return make_job(planned, scratch)
 
-    keep_secret(loaded.config.teacher.api_key_env)
+    for variable in secret_variables(loaded.config):
+        keep_secret(variable)
     with (
         scratch_folder() as scratch,
         nullcontext() if dry_run else backend_standing_by(loaded, scratch),

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from flash.config.fields import Text
 from flash.config.messages import explain
 from flash.config.origins import COMMAND_LINE, Origins
 from flash.config.paths import resolve_paths
+from flash.config.reward import spelt_out, stays_text, task_data
 from flash.config.rules import check_combinations
 from flash.config.schema import ALGORITHM_DEFAULTS, KEYS, SECTIONS, Algorithm, RunConfig
 from flash.errors import InputError
@@ -55,8 +57,9 @@ class Draft:
         for section, defaults in ALGORITHM_DEFAULTS.get(algorithm, {}).items():
             if isinstance(values := present.get(section, {}), dict):
                 present[section] = defaults | values
+        present["data"] = task_data(present.get("environment"), present.get("data", {}))
         try:
-            return RunConfig.model_validate({"data": {}} | present)
+            return RunConfig.model_validate(present)
         except ValidationError as error:
             raise explain(error, self.origins) from None
 
@@ -110,7 +113,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
         raise InputError(f"'{assignment}' should be key=value, such as train.steps=50.")
     annotation = KEYS[key].annotation if key in KEYS else None
     # Text stays text: a path or a system prompt may hold anything that YAML would reinterpret.
-    if annotation in (str, Text | None) and text != "null":
+    if (annotation in (str, Text | None) and text != "null") or stays_text(key, text):
         return key, text
     if annotation == list[Text] and not text.startswith("["):
         return key, [text]
@@ -125,6 +128,9 @@ def _assign(values: dict[str, Any], key: str, value: Any, origins: Origins, sour
         for name, inner in value.items():
             _assign(values, f"{key}.{name}", inner, origins, source)
         return
+    if key.startswith("environment.") and values.get("environment") is not None:
+        with suppress(ValueError):
+            values["environment"] = spelt_out(values["environment"])
     *sections, name = key.split(".")
     for section in sections:
         if values.get(section) is None:

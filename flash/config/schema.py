@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
+from flash.config.reward import EnvironmentValue, RewardConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
@@ -136,13 +137,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-class RewardConfig(Section):
-    """How the environment's reward is run."""
-
-    timeout_seconds: Float = Field(60.0, gt=0, le=86_400)
-    """A reward that takes longer over one completion is ended, and counts as an error."""
-
-
 class EvalConfig(Section):
     """How `data.eval` is measured."""
 
@@ -233,6 +227,8 @@ class EngineConfig(Section):
     """Keep the trainer and the engine in one process, without Ray. Needs one GPU."""
     merge_adapter: bool | None = None
     """Add the adapter into the engine's weights, instead of applying it beside them."""
+    decode_stride: Int | None = Field(None, ge=1, le=64)
+    """Tokens that vLLM decodes for each call of its scheduler. Needs a merged adapter."""
     max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] | None = None
     """The rank that the engine reserves room for."""
     enforce_eager: bool | None = None
@@ -260,8 +256,9 @@ class RunConfig(Section):
     """A Hub name, or a folder in Hugging Face's layout."""
     trust_remote_code: bool = False
     """Allow the model's own Python code to run."""
-    environment: Text | None = None
-    """`file.py`, `file.py:function` or the built-in `gsm8k`. GRPO needs it; OPD can mix it in."""
+    environment: EnvironmentValue | None = None
+    """`file.py`, `file.py:function`, a built-in, `reasoning-gym:TASK`, or several with weights:
+    see [rewards](rewards.md). GRPO needs it; OPD can mix it in."""
     output: Text | None = None
     """The run directory, which must be new or empty. Unset: a new one under `./runs`."""
     verl_overrides: Texts = []

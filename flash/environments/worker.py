@@ -8,11 +8,12 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from flash.config.reward import RewardSpec
 from flash.environments.reward import Reward
 from flash.errors import InputError
 
 
-def serve(connection: Connection, spec: str) -> None:
+def serve(connection: Connection, spec: str | RewardSpec) -> None:
     try:
         reward = Reward(spec)
     except InputError as error:
@@ -32,4 +33,5 @@ def _end_with_parent(parent: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    serve(Connection(int(sys.argv[1])), sys.argv[2])
+    pipe = Connection(int(sys.argv[1]))
+    serve(pipe, pipe.recv())

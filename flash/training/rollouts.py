@@ -14,7 +14,7 @@ from flash.data.chat import Chat
 from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.environments.pool import RewardPool
-from flash.environments.reward import Score
+from flash.environments.reward import Completion, Score
 from flash.errors import InputError, RunError
 from flash.runs.jsonl import Record
 from flash.runs.pulse import Pulse
@@ -50,6 +50,7 @@ class Rollout:
             "reward": self.score.value,
             "parts": self.score.parts,
             "error": self.score.error,
+            **({"notes": self.score.notes} if self.score.notes else {}),
         }
 
 
@@ -115,7 +116,7 @@ class _Completion:
         self._reading: tuple[Generated, str, bool] | None = None
         self._score: Future[Score] | None = None
         if roller.rewards:
-            self._score = roller.rewards.submit(example, lambda: self._read()[1])
+            self._score = roller.rewards.submit(example, self._for_reward)
 
     def rollout(self) -> Rollout:
         try:
@@ -123,6 +124,10 @@ class _Completion:
         except InputError as error:
             raise RunError(str(error), "user_code") from None
         return Rollout(self._example, *self._read(), score)
+
+    def _for_reward(self) -> Completion:
+        output, text, _ = self._read()
+        return Completion(text, token_ids=output.tokens)
 
     def _read(self) -> tuple[Generated, str, bool]:
         """The completion up to its end, its text, and whether the token limit cut it off."""

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from flash.cli import check
+from flash.config.reward import RewardConfig
 from flash.data.chat import Chat
 
 
@@ -14,7 +15,7 @@ def checked(prepare, tokenizer, monkeypatch, capsys):
         data = prepare([{"question": "Sum?", "answer": "So\n#### 4"}, {}], algorithm)
         inputs = SimpleNamespace(chat=Chat(tokenizer), data=data, warnings=[], steps=1)
         monkeypatch.setattr(check, "read_inputs", lambda *_: inputs)
-        config = SimpleNamespace(environment=environment, reward=SimpleNamespace(timeout_seconds=9))
+        config = SimpleNamespace(environment=environment, reward=RewardConfig())
         check.check_inputs(SimpleNamespace(algorithm=algorithm, config=config))
         return capsys.readouterr().out
 

@@ -1,8 +1,10 @@
 """The config's JSON Schema. It allows all the short forms that the loader does."""
 
 import json
+from collections import defaultdict
 from typing import Any
 
+from flash.config.reward_parts import PART_KINDS
 from flash.config.schema import ALGORITHM_DEFAULTS, SECTIONS, RunConfig
 
 # pydantic leaves a bound under its own name where a validator wraps the number.
@@ -21,8 +23,12 @@ def json_schema() -> dict[str, Any]:
                         f" {algorithm.upper()}'s default: {defaults[name][key]}."
                     )
         # A section whose keys are all commented out reads as null.
-        types = ["object"] if "required" in own else ["object", "null"]
-        schema["properties"][name] = _mended(own) | {"type": types}
+        schema["properties"][name] = _mended(own) | {"type": ["object", "null"]}
+    # An environment may bring its own rows.
+    del schema["properties"]["data"]["required"]
+    schema["required"].remove("data")
+    schema["properties"]["environment"]["anyOf"] = _environment_forms()
+    definitions["Part"] = _part()
     for name in schema["properties"].keys() - SECTIONS.keys():
         schema["properties"][name] = _mended_field(schema["properties"][name])
     draft = "http://json-schema.org/draft-07/schema#"
@@ -31,6 +37,29 @@ def json_schema() -> dict[str, Any]:
 
 def json_schema_text() -> str:
     return json.dumps(json_schema(), indent=2) + "\n"
+
+
+def _environment_forms() -> list[dict[str, Any]]:
+    text, part = {"type": "string", "minLength": 1}, {"$ref": "#/$defs/Part"}
+    whole = {"allOf": [part], "required": ["use"]}
+    named = {"anyOf": [text, part, {"type": ["number", "null"]}]}
+    return [
+        text,
+        whole,
+        {"type": "array", "minItems": 1, "items": {"anyOf": [text, whole]}},
+        {"type": "object", "minProperties": 1, "additionalProperties": named},
+        {"type": "null"},
+    ]
+
+
+def _part() -> dict[str, Any]:
+    """The options of every kind. Which belong together is the loader's to say."""
+    options: dict[str, list[Any]] = defaultdict(list)
+    for kind in PART_KINDS.values():
+        for name, field in _mended(kind.model_json_schema())["properties"].items():
+            options[name] += [field] * (field not in options[name])
+    properties = {name: {"anyOf": fields} for name, fields in options.items()}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def _mended(section: dict[str, Any]) -> dict[str, Any]:

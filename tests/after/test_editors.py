@@ -26,6 +26,13 @@ def test_the_published_schema_is_what_the_command_prints(flash):
     Draft7Validator.check_schema(published)
 
 
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.parent.name
+)
+def test_shipped_configs_fit_the_schema(path):
+    VALIDATOR.validate(Draft.read(path).given)
+
+
 @settings(max_examples=400)
 @given(
     st.sampled_from([*KEYS, "train.stpes", "grpo", "extra"]),

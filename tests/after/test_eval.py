@@ -87,6 +87,15 @@ def test_sft_is_scored_on_the_rows_that_it_held_out(project, flash):
 
 
 @here
+def test_a_task_that_makes_its_own_rows_is_scored_on_the_held_out_ones(project, flash):
+    task = {"use": "reasoning-gym:chain_sum", "rows": 8, "eval_rows": 6}
+    run = api.train("sft", None, {"environment": task, "data": None}, quiet=True)
+    result = run.evaluate(measure="loss", quiet=True)
+    assert result.rows == 6
+    assert result.baseline.mean == pytest.approx(run.metrics("eval")[0]["eval_loss"], rel=0.1)
+
+
+@here
 def test_a_warm_start_is_compared_with_the_base_or_with_its_start(run):
     start = run.evaluate(against="start", quiet=True)
     taught = api.Run(Path(run.config["lora.init_from"]).parent)

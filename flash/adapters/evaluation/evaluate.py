@@ -13,6 +13,7 @@ from flash.config.load import LoadedConfig
 from flash.data.prepare import prepare_data
 from flash.data.store import ExampleStore
 from flash.environments.pool import python_module
+from flash.environments.scores import Progress
 from flash.errors import InputError
 from flash.runs.directory import now
 from flash.runs.evaluations import keep_evaluation
@@ -42,7 +43,14 @@ def evaluate(request: Request, observe: Observer) -> Record:
             job = make_job(planned, scratch)
             for warning in planned.warnings + warnings + trained.warnings(job.model_folder):
                 observe({"event": "warning", "message": warning})
-            trial = Trial(request.measure, examples, options.samples, request.temperature, baseline)
+            trial = Trial(
+                request.measure,
+                examples,
+                options.samples,
+                request.temperature,
+                baseline,
+                Progress(trained.step, trained.summary["steps"]),
+            )
             trial.save(scratch)
             job.save()
             errand.see_through(launch, observe, job.config.supervisor.stall_seconds)
@@ -86,7 +94,7 @@ def _held_out(
 ) -> tuple[ExampleStore, list[str]]:
     config, inputs = request.config, planned.inputs
     assert inputs.data and inputs.chat
-    source = inputs.data.train.examples
+    source = (inputs.data.eval or inputs.data.train).examples
     if config.data.eval is not None:
         return source.subset("held", range(len(source))[: config.eval.max_rows]), []
     # Which rows a share comes to depends on which the run dropped, so it is read as the run did.

@@ -10,6 +10,8 @@ from flash.adapters.evaluation.trial import Measure
 from flash.adapters.trained import Trained, find_trained
 from flash.config.load import Draft, LoadedConfig, load_draft
 from flash.config.origins import COMMAND_LINE
+from flash.config.reward_parts import TASK_PREFIX
+from flash.config.rules import secret_variables
 from flash.config.schema import Algorithm, RunConfig
 from flash.errors import InputError, suggest
 from flash.models.adapter_spec import CONFIG_FILE
@@ -68,7 +70,9 @@ class Request:
     def loaded(self, adapter: Path, output: Path) -> LoadedConfig:
         """A run that would train on the rows to score, starting from the adapter."""
         config, (draft, source) = self.config, self._with_source_as_train()
-        dropped = (*_OF_TRAINING, *_UNUSED[self.measure])
+        dropped = {*_OF_TRAINING, *_UNUSED[self.measure]}
+        if (config.data.eval or config.data.train).startswith(TASK_PREFIX):
+            dropped.discard("environment")  # It has the options that make the rows.
         given = {key: value for key, value in draft.given.items() if key not in dropped}
         values: dict[str, Any] = {"model": config.model, "train.seed": config.train.seed}
         values |= {"lora.init_from": str(adapter), "output": str(output)}
@@ -79,10 +83,10 @@ class Request:
             # The engine is as wide as a step was, and a single row is enough to fill it.
             width = max(2, config.rollout.prompts_per_step * config.rollout.group_size)
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
-        if self.measure == "teacher_kl":
-            keep_secret(config.teacher.api_key_env)
-            if MARK in (config.teacher.url or ""):
-                raise InputError("teacher.url held a secret. Give it again, as teacher.url=...")
+        for variable in secret_variables(config):
+            keep_secret(variable)
+        if self.measure == "teacher_kl" and MARK in (config.teacher.url or ""):
+            raise InputError("teacher.url held a secret. Give it again, as teacher.url=...")
         draft = replace(draft, given=given).set(values, str(self.trained.adapter))
         try:
             return load_draft(_PLANNED_AS[self.measure], draft)
@@ -102,6 +106,8 @@ class Request:
         if data.eval is None:
             return replace(draft, given=given), "data.train"
         values = {"data.train": data.eval, "data.split": data.eval_split}
+        if data.eval.startswith(TASK_PREFIX):
+            values["data.eval"] = data.eval  # As data.train, a task gives its training rows.
         place = draft.origins.place("data.eval")
         return replace(draft, given=given).set(values, place), "data.eval"
 

@@ -31,18 +31,19 @@ Scorer = Callable[[list[Example], int], list[Record]]
 """Takes examples and the number of the first, which seeds them. Gives each one's `samples`."""
 
 
-def make_roller(job: Job, sampler: Sampler, chat: Chat, stack: ExitStack) -> Roller:
+def make_roller(job: Job, trial: Trial, sampler: Sampler, chat: Chat, stack: ExitStack) -> Roller:
     config, rewards = job.config, None
     if spec := reward_of(job.algorithm, config):
         limits = (job.plan["agent_loop_workers"], config.reward.timeout_seconds)
         rewards = stack.enter_context(RewardPool(spec, *limits, redacts_output=False))
+        rewards.progress = trial.progress
     return Roller(sampler, chat, rewards, config.rollout.max_retries, Pulse(job.run))
 
 
 def make_scorer(job: Job, trial: Trial, backend: Any, chat: Chat, stack: ExitStack) -> Scorer:
     if trial.measure == "loss":
         return lambda examples, _: [_loss(backend, chat, example) for example in examples]
-    roller, rate = make_roller(job, backend, chat, stack), _rewards
+    roller, rate = make_roller(job, trial, backend, chat, stack), _rewards
     sampling = Sampling.of(job.config.rollout, job.end_tokens)
     sampling = replace(sampling, temperature=trial.temperature)
     if spec := job.teacher:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from flash.data.store import ExampleStore
+from flash.environments.scores import Progress
 
 Measure = Literal["reward", "loss", "teacher_kl"]
 
@@ -18,6 +19,8 @@ class Trial:
     temperature: float
     baseline: Path | None
     """An adapter of the same shape as the job's. None is the base model."""
+    progress: Progress
+    """For a reward that changes over a run. Both sides are scored as at the adapter's step."""
 
     def save(self, scratch: Path) -> None:
         (scratch / "trial").write_bytes(pickle.dumps(self))

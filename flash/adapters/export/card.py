@@ -19,7 +19,7 @@ _SECTIONS = {
     "grpo": ("environment", "data", "lora", "train", "rollout", "grpo"),
     "opd": ("environment", "teacher", "data", "lora", "train", "rollout", "opd"),
 }
-_PROSE = ("system_prompt", "stop", "chat_template_kwargs")
+_PROSE = ("system_prompt", "stop", "chat_template_kwargs", "pattern", "extract", "rubric")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#:@]|(?<![^\W_])_|_(?![^\W_])")
 _MEASURES = ("eval_reward", "eval_loss", "eval_teacher_kl")
 
@@ -58,7 +58,7 @@ def _front_matter(trained: Trained, is_merged: bool) -> str:
     facts: Record = {"library_name": "transformers" if is_merged else "peft"}
     if _public(config.model) == config.model:
         facts["base_model"] = config.model
-    if _public(config.data.train) == config.data.train:
+    if _public(config.data.train) == config.data.train and ":" not in config.data.train:
         facts["datasets"] = [config.data.train]
     facts["tags"] = ["lora", trained.algorithm]
     return f"---\n{dump_yaml(facts)}---"

@@ -90,6 +90,7 @@ function matches(group, pattern) {
   const texts = group.completions.flatMap((one) => [
     one.completion,
     one.error,
+    Object.values(one.notes ?? {}),
     (one.turns ?? []).map((turn) => [turn.content, turn.name]),
   ]);
   return [group.prompt, lastPart(group.row), texts]
@@ -161,6 +162,7 @@ function completionRow(one, mean, pattern) {
       "div",
       {},
       one.turns?.length ? one.turns.map(turn) : text("", one.completion, pattern),
+      Object.entries(one.notes ?? {}).map(([name, said]) => text("note", `${name}: ${said}`, pattern)),
       one.error && text("bad", one.error, pattern),
     ),
     html("small", {}, facts.filter(Boolean).join(" · ")),

@@ -34,3 +34,8 @@ class DataConfig(Section):
     """Put before every conversation that has no system message of its own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
+    image_processor_kwargs: dict[str, JsonValue] = {}
+    """Passed to the model's image processor, to bound an image's tokens: SmolVLM takes
+    `{do_image_splitting: false}`, and Qwen-VL `{max_pixels: 200704}`."""
+    ignore_image_column: bool = False
+    """Treat a column named `image` or `images` like any other, and show the model text alone."""

@@ -2,14 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from flash.data.prompts import Message, message_text
+from flash.data.processor import Processor
+from flash.data.prompts import Message, as_parts, message_text, shows_images
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_kwargs: dict[str, Any] | None = None,
+        processor: Processor | None = None,
+    ) -> None:
+        """`processor` is a vision-language model's."""
+        self.tokenizer, self.processor = tokenizer, processor
         self._template_kwargs = template_kwargs or {}
 
     @property
@@ -29,13 +37,25 @@ class Chat:
         tools: list[Any] | None = None,
         add_generation_prompt: bool = False,
     ) -> str:
-        """The conversation, as the model's template writes it."""
-        options = {
+        """The conversation, as the model's template writes it: one placeholder for each image."""
+        options: dict[str, Any] = {
             "tools": tools,
             "tokenize": False,
             "add_generation_prompt": add_generation_prompt,
         }
+        if self.processor and ((has_images := shows_images(messages)) or self._needs_parts):
+            messages = [m | {"content": as_parts(m.get("content") or "")} for m in messages]
+            options["chat_template"] = self.processor.chat_template if has_images else None
         return str(self.tokenizer.apply_chat_template(messages, **self._template_kwargs | options))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision templates read only lists of parts, and leave plain text out in silence."""
+        turns = [{"role": "user", "content": "Qxplain"}]
+        try:
+            return "Qxplain" not in self.tokenizer.apply_chat_template(turns, tokenize=False)
+        except Exception:  # A template is a program, and can raise anything.
+            return True
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # A template writes its own special tokens.

@@ -1,15 +1,18 @@
 """Turns rows into conversations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flash.config.data import DataConfig
 from flash.data.cells import as_text, is_empty, unpacked
 from flash.data.columns import with_mapped, with_plain_names
 from flash.data.formats import CONVERSATION_COLUMNS, Format, recognise
-from flash.data.prompts import Message, without_answer
+from flash.data.image_sources import IMAGE_COLUMNS, listed, looks_like_images
+from flash.data.image_turns import check_no_marker, place_images
+from flash.data.prompts import Message, as_parts, shows_images, without_answer
 from flash.data.rows import Row, batches
 from flash.data.turns import (
     BrokenValue,
@@ -31,6 +34,10 @@ class Conversation:
     messages: list[Message]
     """With the answers for SFT, and without the closing one otherwise."""
     tools: list[Any] | None
+    images: Sequence[Any] = ()
+    """As the row gives them, one for each image part of the messages."""
+    folder: Path | None = None
+    """Where their paths start."""
 
     @property
     def size(self) -> int:
@@ -38,17 +45,21 @@ class Conversation:
 
 
 def read_conversations(
-    rows: Iterator[Row], config: DataConfig, with_answers: bool
+    rows: Iterator[Row], config: DataConfig, with_answers: bool, folder: Path | None = None
 ) -> Iterator[Conversation]:
     """The rows are those of one file, which has one format."""
     groups = batches(map(with_plain_names, rows))
     if first := next(groups, None):
         found = recognise(first, config, with_answers)
         for row in chain(first, chain.from_iterable(groups)):
-            yield _conversation(with_mapped(row, found.mapping), found, config, with_answers)
+            yield _conversation(
+                with_mapped(row, found.mapping), found, config, with_answers, folder
+            )
 
 
-def _conversation(row: Row, found: Format, config: DataConfig, with_answers: bool) -> Conversation:
+def _conversation(
+    row: Row, found: Format, config: DataConfig, with_answers: bool, folder: Path | None
+) -> Conversation:
     def read(column: str, reader: Callable[[Any], _T]) -> _T:
         try:
             return reader(row.values.get(column))
@@ -59,7 +70,14 @@ def _conversation(row: Row, found: Format, config: DataConfig, with_answers: boo
     extra = as_text(row.values.get(found.input)) if found.input else ""
     is_whole = found.prompt in CONVERSATION_COLUMNS
     messages = read(found.prompt, lambda value: _prompt(value, extra, is_whole))
+    column = [] if config.ignore_image_column else _column_images(row, found, folder)
     if found.is_plain_text and with_answers:
+        if column:
+            raise InputError(
+                f"{row.place}: has an image and plain text, but no prompt to show the image in. "
+                "Add a prompt column and set data.columns.completion=text, or set "
+                "data.ignore_image_column=true."
+            )
         return Conversation(row, found, messages, None)
     if found.name == "Alpaca":
         messages = read("history", _history) + messages
@@ -77,7 +95,22 @@ def _conversation(row: Row, found: Format, config: DataConfig, with_answers: boo
     system = own if isinstance(own, str) and own.strip() else config.system_prompt
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    return Conversation(row, found, messages, read("tools", read_tools))
+    images: Sequence[Any] = ()
+    if column or shows_images(messages):
+        messages, images = read(found.prompt, lambda _: place_images(messages, column))
+    elif found.images:
+        read(found.prompt, lambda _: check_no_marker(messages))
+    return Conversation(row, found, messages, read("tools", read_tools), images, folder)
+
+
+def _column_images(row: Row, found: Format, folder: Path | None) -> list[Any]:
+    """A file's first images may come after the rows that its format was recognised from."""
+    for name in (found.images, *IMAGE_COLUMNS):
+        if name in row.values:
+            cell = row.values[name]
+            if (name == found.images and listed(cell)) or looks_like_images(cell, folder):
+                return listed(cell)
+    return []
 
 
 def _is_shown(message: Message, found: Format) -> bool:
@@ -98,7 +131,8 @@ def _prompt(value: Any, extra: str, is_whole: bool) -> list[Message]:
     if not messages or (asked and all(is_empty(message["content"]) for message in asked)):
         raise BrokenValue("has a prompt that is empty")
     if extra.strip():
-        (asked or messages)[-1]["content"] += f"\n\n{extra}"
+        last, text = (asked or messages)[-1], f"\n\n{extra}"
+        last["content"] += as_parts(text) if isinstance(last["content"], list) else text
     return messages
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from flash.data.chat import Chat, plain_pieces
 from flash.data.conversations import Conversation
+from flash.data.images import Image
 from flash.data.markers import shared_length
 from flash.data.masks import MaskError, Span, TurnFinder
 from flash.data.prompts import is_trained, message_text
@@ -24,6 +25,7 @@ class Encoded:
     trained: list[Span] = field(default_factory=list)
     is_clipped: bool = False
     """Whether the text was too long to tokenise to its end."""
+    images: tuple[Image, ...] = ()
 
 
 class Encoder:

@@ -1,12 +1,14 @@
 """Eight bytes for each row, with which to find repeats and to choose held-out rows."""
 
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
 
 from flash.data.conversations import Conversation
-from flash.data.prompts import Message, without_answer
+from flash.data.images import Image
+from flash.data.prompts import Message, message_text, without_answer
 
 
 class Fingerprints:
@@ -14,13 +16,17 @@ class Fingerprints:
         self._salt = seed.to_bytes(8)
         self._prompts, self._wholes = array("Q"), array("Q")
 
-    def add(self, conversation: Conversation, system_prompt: str | None) -> None:
+    def add(
+        self, conversation: Conversation, system_prompt: str | None, images: Sequence[Image] = ()
+    ) -> None:
         # The config's system prompt is left out, so that editing it holds out the same rows.
         messages = conversation.messages
         if messages[0]["role"] == "system" and messages[0]["content"] == system_prompt:
             messages = messages[1:]
         prompt = without_answer(messages)
         digest = blake2b(_spelt(prompt), digest_size=8, salt=self._salt)
+        for image in images:
+            digest.update(image.digest.encode())
         self._prompts.append(int.from_bytes(digest.digest()))
         digest.update(_spelt(messages[len(prompt) :]) + ascii(conversation.tools).encode())
         self._wholes.append(int.from_bytes(digest.digest()))
@@ -54,5 +60,5 @@ class Fingerprints:
 
 
 def _spelt(messages: list[Message]) -> bytes:
-    turns = [(m["role"], m["content"].strip(), m.get("tool_calls")) for m in messages]
+    turns = [(m["role"], message_text(m).strip(), m.get("tool_calls")) for m in messages]
     return ascii(turns).encode()

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from flash.config.data import DataConfig
 from flash.data.cells import is_empty, unpacked
 from flash.data.columns import check_mapping, has_field, list_fields, plain_name, with_mapped
+from flash.data.image_sources import IMAGE_COLUMNS, looks_like_images
 from flash.data.rows import Row
 from flash.data.turns import holds_turns, is_assistants
 from flash.errors import InputError, suggest
@@ -34,6 +36,10 @@ class Format:
     completion: str | None = None
     mapping: dict[str, str] = field(default_factory=dict)
     """`data.columns`, and what the format itself adds to that."""
+    images: str | None = None
+    """The column with images, if the first rows have any."""
+    unread_images: str | None = None
+    """Otherwise, a column that seems to hold images under another name."""
 
     @property
     def is_plain_text(self) -> bool:
@@ -41,7 +47,7 @@ class Format:
 
     @property
     def columns(self) -> list[str]:
-        names = filter(None, (self.prompt, self.input, self.completion))
+        names = filter(None, (self.prompt, self.input, self.completion, self.images))
         return [self.mapping.get(name, name) for name in names]
 
 
@@ -88,7 +94,17 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
             f"{_either(COMPLETION_COLUMNS)} column. {list_fields(rows[0])} "
             "Name the answer's with data.columns.completion=NAME."
         )
-    return Format(name, prompt, joined, completion if needs_completion else None, mapping)
+    completion = completion if needs_completion else None
+    return Format(name, prompt, joined, completion, mapping, *_image_columns(sample, config))
+
+
+def _image_columns(sample: dict[str, Any], config: DataConfig) -> tuple[str | None, str | None]:
+    if config.ignore_image_column:
+        return None, None
+    likely = [name for name, value in sample.items() if looks_like_images(value)]
+    found = _first(IMAGE_COLUMNS, config.columns) or _first(IMAGE_COLUMNS, likely)
+    others = (name for name in likely if name not in KNOWN_COLUMNS)
+    return found, None if found else next(others, None)
 
 
 def _prompt_column(

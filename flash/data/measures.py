@@ -8,6 +8,7 @@ from typing import Any
 from zlib import crc32
 
 from flash.data.formats import Format
+from flash.data.images import Image
 from flash.data.rows import Tally
 from flash.data.store import Example
 
@@ -40,6 +41,10 @@ class Measures:
     rows_checksum: int = 0
     tokens_checksum: int = 0
     """Both are of the whole source, in order. A resume compares them."""
+    images: int = 0
+    most_images: int = 0
+    """In one row."""
+    largest_image: Image | None = None
 
     @property
     def dropped(self) -> int:
@@ -48,6 +53,10 @@ class Measures:
     @property
     def format(self) -> str:
         return ", ".join(dict.fromkeys(found.name for found in self.formats))
+
+    @property
+    def largest_image_tokens(self) -> int:
+        return len(self.largest_image.expansion.tokens) if self.largest_image else 0
 
     def add(self, example: Example) -> None:
         self.first_row = self.first_row or example.place
@@ -60,14 +69,23 @@ class Measures:
         self.tokens += len(example.tokens)
         self.trained_tokens += example.trained_tokens
         self.longest = max(self.longest, len(example.tokens))
+        for image in example.images:
+            self.images += 1
+            self.most_images = max(self.most_images, len(example.images))
+            if len(image.expansion.tokens) > self.largest_image_tokens:
+                self.largest_image = image
 
     def add_to_checksums(self, row: dict[str, Any], example: Example) -> None:
         self.rows_checksum = crc32(_spell(row).encode(), self.rows_checksum)
+        for image in example.images:
+            self.rows_checksum = crc32(image.digest.encode(), self.rows_checksum)
         numbers = array("i", [*example.tokens, -1, *chain.from_iterable(example.trained)])
         self.tokens_checksum = crc32(numbers, self.tokens_checksum)
 
     def as_json(self) -> dict[str, Any]:
         common = {"rows": self.rows, "dropped": self.dropped, "format": self.format}
+        if self.images:
+            common |= {"images": self.images, "largest_image_tokens": self.largest_image_tokens}
         mean = round(self.tokens / self.rows, 1)
         if not self.is_sft:
             return common | {

@@ -4,12 +4,13 @@ import math
 
 from flash.config.schema import RunConfig
 from flash.data.measures import Measures
+from flash.data.processor import OPTIONS_KEY
 from flash.data.rows import Tally
 from flash.data.store import ExampleStore
 from flash.errors import count
 
 
-def losses(measures: Measures, config: RunConfig) -> list[str]:
+def losses(measures: Measures, config: RunConfig, has_images: bool = False) -> list[str]:
     """A sentence for each way in which rows were dropped or cut."""
     total = count(measures.dropped + measures.rows, "row")
     if measures.is_sft:
@@ -22,7 +23,8 @@ def losses(measures: Measures, config: RunConfig) -> list[str]:
     def keeps(tally: Tally, how: str) -> str:
         if math.isinf(tally.longest):
             return "Some are far too long for any limit: split or remove them."
-        return f"{key}={tally.longest} keeps them {how}."
+        smaller = f" {OPTIONS_KEY} can give images fewer tokens." * has_images
+        return f"{key}={tally.longest} keeps them {how}.{smaller}"
 
     too_long, unanswered, cut = measures.too_long, measures.unanswered, measures.truncated
     notices = (
@@ -45,6 +47,18 @@ def losses(measures: Measures, config: RunConfig) -> list[str]:
         for tally, verb, cause, advice in notices
         if tally.rows
     ]
+
+
+def unread_images(measures: Measures, config: RunConfig) -> list[str]:
+    """For a vision-language model whose data showed it no image."""
+    if column := next(filter(None, (found.unread_images for found in measures.formats)), None):
+        return [
+            f"The column '{column}' seems to hold images, which the model will not see. To show "
+            f"them, set data.columns.images={column}."
+        ]
+    if config.data.image_processor_kwargs:
+        return [f"{measures.source}: has no images, so {OPTIONS_KEY} has no effect."]
+    return []
 
 
 def repeats(found: tuple[int, int, int] | None, examples: ExampleStore) -> list[str]:

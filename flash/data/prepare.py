@@ -15,8 +15,10 @@ from flash.data.chat import Chat
 from flash.data.conversations import Conversation, read_conversations
 from flash.data.encoders import Encoded, Encoder
 from flash.data.fingerprints import Fingerprints
+from flash.data.image_encoder import ImageEncoder, with_images, without_inline
+from flash.data.images import Image, image_spans
 from flash.data.measures import Measures
-from flash.data.readers.sources import read_source
+from flash.data.readers.sources import read_source, source_folders
 from flash.data.rows import ReadLog, batches
 from flash.data.store import Example, ExampleStore
 from flash.errors import InputError, count
@@ -38,6 +40,12 @@ class PreparedData:
     def splits(self) -> list[Split]:
         return [self.train, self.eval] if self.eval else [self.train]
 
+    @property
+    def largest_image(self) -> Image | None:
+        """None if no row has an image."""
+        measures = (split.measures for split in self.splits)
+        return max(measures, key=lambda one: one.largest_image_tokens).largest_image
+
     def as_json(self) -> dict[str, Any]:
         held_out = self.eval.measures.as_json() if self.eval else None
         return self.train.measures.as_json() | {"eval": held_out}
@@ -48,8 +56,10 @@ def prepare_data(
 ) -> PreparedData:
     """Whole conversations with their trained positions for "sft"; prompts for the others."""
     data = config.data
-    preparer = _Preparer(config, chat, algorithm == "sft")
+    preparer = _Preparer(config, chat, algorithm == "sft", ImageEncoder(chat, scratch, algorithm))
     train, seen = preparer.read(scratch / "train", data.train, data.split, None)
+    if chat.processor and not preparer.has_images:
+        preparer.warnings += notices.unread_images(train.measures, config)
     held_out = None
     if data.eval is not None:
         held_out, seen_in_eval = preparer.read(
@@ -66,11 +76,12 @@ def prepare_data(
 
 
 class _Preparer:
-    def __init__(self, config: RunConfig, chat: Chat, is_sft: bool) -> None:
-        self._config, self._is_sft = config, is_sft
+    def __init__(self, config: RunConfig, chat: Chat, is_sft: bool, images: ImageEncoder) -> None:
+        self._config, self._is_sft, self._images = config, is_sft, images
         self._limit = config.train.max_tokens if is_sft else config.rollout.max_prompt_tokens
         self.encoder = Encoder(chat, self._limit)
         self.warnings: list[str] = []
+        self.has_images = False
 
     def read(
         self, path: Path, source: str, split: str, max_rows: int | None
@@ -78,14 +89,16 @@ class _Preparer:
         data, log = self._config.data, ReadLog()
         measures, seen = Measures(source, self._is_sft), Fingerprints(data.eval_seed)
         conversations = chain.from_iterable(
-            read_conversations(rows, data, self._is_sft)
-            for rows in read_source(source, data, split, log)
+            read_conversations(rows, data, self._is_sft, folder)
+            for rows, folder in zip(
+                read_source(source, data, split, log), source_folders(source), strict=True
+            )
         )
         examples = ExampleStore.write(
             path, self._examples(islice(conversations, max_rows), measures, seen)
         )
         measures.empty_rows = log.empty_rows
-        losses = notices.losses(measures, self._config)
+        losses = notices.losses(measures, self._config, self.has_images)
         if not measures.rows:
             raise InputError("\n".join(losses) or f"{source}: has no rows.")
         self.warnings += log.warnings + losses + notices.repeats(seen.repeats(), examples)
@@ -100,11 +113,14 @@ class _Preparer:
             if found not in measures.formats:
                 measures.formats.append(found)
             for batch in batches(alike):
-                for conversation, encoded in zip(batch, encode(batch), strict=True):
+                shown = list(map(self._images.read, batch))
+                for conversation, encoded, images in zip(batch, encode(batch), shown, strict=True):
+                    if images:
+                        encoded, self.has_images = with_images(conversation, encoded, images), True
                     if example := fit(conversation, encoded, measures):
                         measures.add(example)
                         measures.add_to_checksums(conversation.row.values, example)
-                        seen.add(conversation, self._config.data.system_prompt)
+                        seen.add(conversation, self._config.data.system_prompt, images)
                         yield example
 
     def _fit_prompt(
@@ -114,8 +130,10 @@ class _Preparer:
         if _length(encoded) > self._limit:
             measures.too_long.add(row.place, _length(encoded))
             return None
+        images = encoded.images
+        values = without_inline(conversation, images) if images else row.values
         return Example(
-            row.place, row.values, conversation.messages, encoded.tokens, tools=conversation.tools
+            row.place, values, conversation.messages, encoded.tokens, [], conversation.tools, images
         )
 
     def _fit_whole(
@@ -130,7 +148,16 @@ class _Preparer:
             return None
         if is_long:
             measures.truncated.add(place, _length(encoded))
-        return Example(place, {}, [], encoded.tokens[: self._limit], trained, conversation.tools)
+        tokens, images = _cut(encoded, self._limit)
+        return Example(place, {}, [], tokens, trained, conversation.tools, images)
+
+
+def _cut(encoded: Encoded, limit: int) -> tuple[list[int], tuple[Image, ...]]:
+    """An image stays whole, or goes. Nothing trained can follow one that the limit cuts."""
+    for number, (start, end) in enumerate(image_spans(encoded.tokens, encoded.images)):
+        if end > limit:
+            return encoded.tokens[: min(start, limit)], encoded.images[:number]
+    return encoded.tokens[:limit], encoded.images
 
 
 def _length(encoded: Encoded) -> float:
@@ -153,6 +180,7 @@ def _hold_out(whole: Split, is_held: np.ndarray, max_rows: int | None) -> tuple[
         return Split(examples, measures)
 
     kept = replace(read, rows=0, tokens=0, trained_tokens=0, longest=0, first_row="", columns={})
+    kept = replace(kept, images=0, most_images=0, largest_image=None)
     held = Measures(read.source, read.is_sft, read.formats)
     return (
         part("kept", np.flatnonzero(~is_held), kept),

@@ -12,6 +12,16 @@ def message_text(message: Message) -> str:
     return str(content)
 
 
+def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def shows_images(messages: list[Message]) -> bool:
+    """Content is text, except in a turn with images, where it is text and image parts."""
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return any(part.get("type") == "image" for parts in lists for part in parts)
+
+
 def without_answer(messages: list[Message]) -> list[Message]:
     """Closing assistant turns are the reference answer, which a prompt must not show."""
     end = len(messages)

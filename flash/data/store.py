@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from flash.data.images import Image
 from flash.data.prompts import Message
 
 _OFFSET = struct.Struct("q")
@@ -23,6 +24,8 @@ class Example:
     trained: list[tuple[int, int]] = field(default_factory=list)
     """SFT's trained positions, as half-open ranges. Position 0 has nothing to be predicted from."""
     tools: list[Any] | None = None
+    images: tuple[Image, ...] = ()
+    """One for each image part of the messages. `tokens` holds all their tokens."""
 
     @property
     def trained_tokens(self) -> int:

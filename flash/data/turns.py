@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from flash.data.cells import as_text, is_empty, unpacked
+from flash.data.image_sources import IMAGE_PARTS, held
 from flash.data.prompts import Message
 
 ROLES = {
@@ -88,11 +89,30 @@ def _message(turn: Any) -> Message:
         content, calls = None, content
     elif not calls and "content" not in turn and "value" not in turn:
         raise BrokenValue("has no content")
-    message: Message = {"role": ROLES[speaker], "content": _text(content, ROLES[speaker])}
+    message: Message = {"role": ROLES[speaker], "content": _content(content, ROLES[speaker])}
     if calls := unpacked(calls):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     # Templates test whether a key is there, so a null one must not be.
     return message | {k: v for k, v in turn.items() if k not in _REWRITTEN and v is not None}
+
+
+def _content(content: Any, role: str) -> str | list[dict[str, Any]]:
+    if not isinstance(content, list) or role == "tool" or not any(map(_is_image, content)):
+        return _text(content, role)
+    if role != "user":
+        raise BrokenValue("has an image, which only a user's turn can show")
+    return [
+        {"type": "image", "image": held(part)}
+        if _is_image(part)
+        else {"type": "text", "text": _text([part], role)}
+        for part in content
+    ]
+
+
+def _is_image(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type", "image" if part.get("image") else "text") in IMAGE_PARTS
 
 
 def _text(content: Any, role: str) -> str:
@@ -104,7 +124,7 @@ def _text(content: Any, role: str) -> str:
     if role == "tool" and not are_parts:
         return as_text(content)
     if other := [kind for kind in kinds if kind not in _TEXT_PARTS]:
-        raise BrokenValue(f"has a part of type '{other[0]}', and Flash trains on text alone")
+        raise BrokenValue(f"has a part of type '{other[0]}', and Flash trains on text and images")
     texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in content]
     if not all(isinstance(text, str) for text in texts):
         raise BrokenValue("has a part with no text")

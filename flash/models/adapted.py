@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from flash.errors import RunError
 from flash.models.adapter_spec import WEIGHTS_FILE, AdapterSpec
-from flash.models.shape import model_class
+from flash.models.shape import language_part, model_class
+from flash.models.tower import Tower
 
 
 def load_base(
@@ -44,7 +45,9 @@ def load_base(
 class LanguageModel:
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.own_attention: str = module.config._attn_implementation
+        self.language: Any = language_part(module)
+        self.tower = Tower(module, self.autocast)
+        self.own_attention: str = self.language.config._attn_implementation
 
     @property
     def device(self) -> torch.device:
@@ -64,9 +67,8 @@ class LanguageModel:
             self._attend(self.own_attention)
 
     def _attend(self, implementation: str) -> None:
-        # Setting it would also overrule a vision tower's own choice.
-        if self.module.config._attn_implementation != implementation:
-            self.module.config._attn_implementation = implementation
+        if self.language.config._attn_implementation != implementation:
+            self.language.config._attn_implementation = implementation
 
     def set_training(self, is_training: bool) -> None:
         # Visiting every module takes milliseconds, which a short step notices.

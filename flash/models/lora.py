@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from flash.config.schema import LoraConfig
 from flash.errors import first_line, suggest
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE, AdapterSpec
+from flash.models.shape import language_part
 from flash.plan.refusals import KeyRefused
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -51,8 +52,7 @@ def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:
 
 def _adaptable_layers(skeleton: Any) -> dict[str, tuple[int, int]]:
     """The language model's linear layers, with their input and output sizes."""
-    is_wrapped = skeleton.config.get_text_config() is not skeleton.config
-    inside = set((skeleton.get_decoder() if is_wrapped else skeleton).modules())
+    inside = set(language_part(skeleton).modules())
     inside.discard(skeleton.get_output_embeddings())
     layers = {}
     for name, module in skeleton.named_modules():

@@ -1,5 +1,7 @@
 """Reads a model's shape from its config, by building it without weights."""
 
+from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,11 @@ def model_class(config: Any) -> Any:
     """The class the checkpoint was saved from, so that adapter keys are those vLLM expects."""
     is_whole_vlm = type(config) in AutoModelForImageTextToText._model_mapping
     return AutoModelForImageTextToText if is_whole_vlm else AutoModelForCausalLM
+
+
+def language_part(model: Any) -> Any:
+    """The model, or in one with a vision tower, the layers that read tokens."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
 def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
@@ -77,6 +84,37 @@ def read_shape(skeleton: Any, name: str) -> ModelShape:
         fusable=not experts and all(any(map(test, skeleton.modules())) for test in _FUSED),
         has_qk_norm=any(name.endswith(".q_norm") for name, _ in skeleton.named_modules()),
     )
+
+
+def read_image_shape(skeleton: Any, name: str) -> ModelShape:
+    """For a run with images, in which Flash calls the vision tower apart from the other layers."""
+    inner, language = skeleton.base_model, language_part(skeleton)
+    # By these, an image's tokens see later ones, or reach the layers through cross-attention.
+    masks = {"token_type_ids", "cross_attention_mask"} & set(signature(inner.forward).parameters)
+    if masks or language is skeleton or not hasattr(inner, "get_image_features"):
+        raise InputError(
+            f"{name}: does not read an image as tokens of a causal prompt, which Flash needs. "
+            "Choose a model such as SmolVLM or Qwen-VL."
+        )
+    shape, config = read_shape(skeleton, name), skeleton.config.get_text_config()
+    is_plain = set(_layer_kinds(config)) <= _PLAIN_ATTENTION
+    own = sum(parameter.numel() for parameter in inner.parameters())
+    return replace(
+        shape,
+        packable=is_plain and _takes_other_attention(language, language.config),
+        tower_parameters=own - sum(parameter.numel() for parameter in language.parameters()),
+        tower_values_per_token=_tower_values(skeleton.config),
+    )
+
+
+def _tower_values(config: Any) -> int:
+    """The tower keeps nothing for a backward pass, so one layer's values and the pixels count."""
+    vision = config.vision_config
+    merged = _first(config, "scale_factor") or _first(vision, "spatial_merge_size") or 2
+    hidden = _first(vision, "embed_dim", "hidden_size")
+    mlp = _first(vision, "intermediate_size") or 4 * hidden
+    pixels = 3 * (_first(vision, "patch_size") or 16) ** 2
+    return merged**2 * (8 * hidden + 2 * mlp + 6 * pixels)
 
 
 def _first(config: Any, *names: str) -> int:

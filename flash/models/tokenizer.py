@@ -6,6 +6,7 @@ from pathlib import Path
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.markers import closing_tokens
+from flash.data.processor import find_processor
 from flash.errors import InputError, first_line
 from flash.plan.refusals import KeyRefused
 
@@ -27,7 +28,7 @@ def load_chat(folder: Path, config: RunConfig) -> Chat:
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
-    return Chat(tokenizer, config.data.chat_template_kwargs)
+    return Chat(tokenizer, config.data.chat_template_kwargs, find_processor(folder, config))
 
 
 def end_tokens(folder: Path, chat: Chat) -> list[int]:

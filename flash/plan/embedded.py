@@ -44,6 +44,9 @@ class _Problem:
         if load.teacher:
             held["teacher_weights"] = self.width * load.teacher.parameters
         held |= {"adapter_and_optimizer": memory.adapter_state(load), "runtime": RUNTIME}
+        if load.has_images:
+            shown = max(tokens, sequences * load.prompt_tokens * load.generates)
+            held["trainer_images"] = memory.trainer_images(model, load, shown, self.width)
         passes = memory.pass_memory(model, load, tokens, checkpointing, self.width)
         parts = held | (sampling if load.generates else {}) | {"activations": passes}
         generation = sum(parts.values()) - passes if load.generates else 0
@@ -98,9 +101,8 @@ def plan_embedded(model: ModelShape, load: Workload, machine: Machine, pins: Eng
         "fused_layers": Setting(False, "the reference path runs the model's own layers"),
         "agent_loop_workers": rules.agent_loop_workers(load, machine),
     }
-    return Plan(
-        "embedded", gpu, 1, finished(settings, pins, load.generates), problem.estimate(*solved)
-    )
+    settings = finished(settings, pins, load.generates)
+    return Plan("embedded", gpu, 1, settings, problem.estimate(*solved), load.images_per_prompt)
 
 
 def _packing(model: ModelShape, load: Workload) -> Setting[bool]:

@@ -31,6 +31,10 @@ class ModelShape:
     fusable: bool = False
     """Whether its norms, rotary positions and feed-forward layers all have fused forms."""
     has_qk_norm: bool = False
+    tower_parameters: int = 0
+    """The vision tower's share of `parameters`. Measured, like the next, for a run with images."""
+    tower_values_per_token: int = 0
+    """What the tower holds at once, to make one of an image's tokens."""
 
     @property
     def recurrent_layers(self) -> int:
@@ -57,6 +61,9 @@ class Workload:
     mean_prompt_tokens: int | None = None
     needs_distributions: bool = False
     """Whether the loss reads more than each sampled token's own probability."""
+    images_per_prompt: int = 0
+    image_tokens: int = 0
+    """The most images in one prompt, and the largest image. `prompt_tokens` includes images."""
 
     def __post_init__(self) -> None:
         if self.prompts_per_step < 1 or self.group_size < 1:

@@ -102,6 +102,8 @@ class Problem:
         parts = (self._engine_parts(layout) if load.generates else {}) | frozen
         parts["adapter_and_optimizer"] = memory.adapter_state(load)
         parts["activations"] = passes
+        if load.has_images:
+            parts["trainer_images"] = memory.trainer_images(model, load, tokens)
         parts["cuda_contexts"] = (1 + self._engine_has_own_process) * CUDA_PROCESS
         update = sum(parts.values())
         generation = update if load.generates else 0
@@ -162,18 +164,22 @@ class Problem:
         merges = rules.merge_adapter(model, self.is_single_process).value
         beside = 0 if merges and pins.merge_adapter is not False else rank
         served = model.parameters + load.lora_parameters * beside // load.lora_rank
-        return {
+        parts = {
             "engine_weights": BF16 * served // layout.tensor_parallel,
             "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
             "engine_workspace": memory.engine_workspace(model, layout.slots, self._is_eager),
         }
+        if load.has_images:
+            parts["engine_images"] = memory.engine_images(model, load, layout.slots)
+        return parts
 
     def _frozen_weights(self, model: ModelShape, layout: Layout) -> int:
         if not layout.shard:
             return BF16 * model.parameters
-        # Embeddings and head stay whole, and two layers at a time are gathered.
+        # Embeddings, head and a tower in use stay whole, and two layers at a time are gathered.
         whole = 2 * (model.vocab_size * model.hidden_size + model.parameters // model.layers)
-        return BF16 * (whole + model.parameters // self.gpus)
+        tower = model.tower_parameters
+        return BF16 * (whole + tower + (model.parameters - tower) // self.gpus)
 
     def _fits(self, layout: Layout) -> bool:
         pins, estimate = self.pins, self.estimate(layout)

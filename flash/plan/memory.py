@@ -17,6 +17,9 @@ FUSED_LOGITS_PER_CHUNK = LOGITS_PER_CHUNK * 16 // 6
 # A prompt that a pack computes once still has its keys and values copied for each sequence.
 SHARED_PROMPT_COST = 1 / 8
 GRAPH_BYTES_PER_SLOT = MIB // 2
+IMAGE_CACHE = 256 * MIB
+# Some models take an image's features in at their first layers too.
+FEATURE_LEVELS = 4
 
 
 def budget(capacity: int, used: int = 0) -> int:
@@ -46,6 +49,22 @@ def pass_memory(
         return student
     teacher = tokens * _layer_activations(load.teacher, width)
     return max(student, teacher + _logits(load.teacher, load, tokens, fused))
+
+
+def trainer_images(model: ModelShape, load: Workload, tokens: int, width: int = BF16) -> int:
+    """The tower's pass over one image, the features of a pass of `tokens`, and those kept."""
+    return IMAGE_CACHE + _images(model, load.image_tokens, tokens, width)
+
+
+def engine_images(model: ModelShape, load: Workload, slots: int) -> int:
+    """vLLM encodes all the images of a prefill batch at once, and keeps as many features."""
+    tokens = max(load.image_tokens, min(PREFILL_TOKENS, slots * load.prompt_tokens))
+    return _images(model, tokens, tokens, BF16)
+
+
+def _images(model: ModelShape, encoded: int, held: int, width: int) -> int:
+    features = held * FEATURE_LEVELS * model.hidden_size
+    return width * (encoded * model.tower_values_per_token + features)
 
 
 def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> int:

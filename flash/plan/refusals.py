@@ -121,8 +121,19 @@ def shorter_sequences(load: Workload, fits: Callable[[Workload], bool]) -> Itera
         if fits(shorter):
             yield f"{key}={tokens}"
             break
+    if load.image_tokens > FEWEST_SUGGESTED_TOKENS:
+        yield from _smaller_images(load, fits)
     if load.teacher and fits(replace(load, teacher=None)):
         yield "the teacher on another machine, behind teacher.url"
+
+
+def _smaller_images(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
+    tokens = 1 << (load.image_tokens - 1).bit_length()
+    while (tokens := tokens // 2) >= FEWEST_SUGGESTED_TOKENS:
+        prompt = load.prompt_tokens - load.image_tokens + tokens
+        if fits(replace(load, image_tokens=tokens, prompt_tokens=prompt)):
+            yield f"images of about {tokens} tokens, through data.image_processor_kwargs"
+            break
 
 
 def _fixes(problem: Problem) -> Iterator[str]:

@@ -57,6 +57,8 @@ class Plan:
     gpus: int
     settings: dict[str, Setting[Any]]
     memory: Memory
+    images_per_prompt: int = 0
+    """The most that the engine must take."""
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name].value

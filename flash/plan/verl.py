@@ -54,7 +54,9 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     if model.has_vision:
         settings["vision_attention_backend"] = rules.vision_attention_backend(gpu)
     settings = finished(settings, pins, load.generates)
-    return Plan("verl", gpu, machine.gpus, settings, problem.estimate(layout))
+    return Plan(
+        "verl", gpu, machine.gpus, settings, problem.estimate(layout), load.images_per_prompt
+    )
 
 
 def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:

@@ -37,7 +37,8 @@ def enable_fusion(
         return flat
 
     expected, with_kernels = outcome(), model.device.type == "cuda"
-    changed = fuse(model.module, with_kernels)
+    # A vision tower is left alone, since this probe does not pass through it.
+    changed = fuse(model.language, with_kernels)
     scorer.is_fused = with_kernels
     try:
         problem = _difference(outcome(), expected)

@@ -15,9 +15,11 @@ from flash.config.rules import needs_distributions
 from flash.models.adapted import AdaptedModel
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.runs.events import Events
+from flash.runs.pulse import Pulse
 from flash.training import packed_attention
 from flash.training.backend import TrainSequence
 from flash.training.fusion_probe import enable_fusion
+from flash.training.image_probe import check_images
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
 from flash.training.losses import batch_loss, entropy
@@ -41,6 +43,9 @@ class Learner:
         self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
         with model.attending(model.own_attention):
+            if image := job.data.largest_image:
+                model.tower.on_image = Pulse(job.run).again
+                check_images(model, self._scorer, image)
             self._try_fast_paths(Events(job.run.events_file))
         self._attention = packed_attention.NAME if self._packing else model.own_attention
         if job.plan["gradient_checkpointing"]:
@@ -70,6 +75,8 @@ class Learner:
         width = max(2, budget // count)
         rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, width))
         sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
+        if image := job.data.largest_image:
+            self._model.tower.encode(image)
         self._model.set_training(True)
         statistic = entropy if needs_distributions(job.algorithm, job.config) else None
         batch = lay_out(sequences, self._packing, self._model.device)

@@ -57,6 +57,16 @@ class TokenScorer:
         return TokenScores(*joined)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
+        tower = self._model.tower
+        inputs: dict[str, Any] = {"input_ids": batch.tokens_RW}
+        if batch.packing:
+            inputs |= {"position_ids": batch.positions_RW, "packing": batch.packing}
+        if (positions_ARW := tower.positions(batch.shown, batch.positions_RW)) is not None:
+            inputs["position_ids"] = positions_ARW
+        with tower.showing(batch.shown):
+            return self.before_head(inputs)
+
+    def before_head(self, inputs: dict[str, Any]) -> Tensor:
         """What the output head would get at every position. The head itself gets only the last."""
         captured = []
 
@@ -64,11 +74,8 @@ class TokenScorer:
             captured.append(inputs[0])
             return (inputs[0][:, -1:].detach(),)
 
-        extra = {}
-        if batch.packing:
-            extra = {"position_ids": batch.positions_RW, "packing": batch.packing}
         with self._head.register_forward_pre_hook(intercept), self._model.autocast():
-            output = self._model.module(input_ids=batch.tokens_RW, use_cache=False, **extra)
+            output = self._model.module(**inputs, use_cache=False)
         if not self._head_is_checked:
             self._check_head(captured, output.logits)
         return captured[0].flatten(0, 1)

@@ -1,13 +1,14 @@
 """Lays one pass out as tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flash.models.tower import Shown
 from flash.teachers.translation import Signal
 from flash.training.backend import TrainSequence
 from flash.training.packed_attention import Packing
@@ -46,6 +47,8 @@ class MicroBatch:
     teacher: TeacherTargets | None
     old_logprobs_T: Tensor | None = None
     reference_logprobs_T: Tensor | None = None
+    shown: list[Shown] = field(default_factory=list)
+    """The sequences that have images."""
 
     @property
     def boundaries(self) -> list[int] | None:
@@ -82,6 +85,11 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
         lengths_S=tensor(lengths),
         sampler_logprobs_T=tensor(np.concatenate(sampled)) if sampled else None,
         teacher=_teacher_targets(signals, tensor) if signals else None,
+        shown=[
+            Shown(s.tokens, s.images, place)
+            for place, s in zip(places, sequences, strict=True)
+            if s.images
+        ],
     )
 
 

@@ -31,7 +31,7 @@ def enable_packing(model: LanguageModel, scorer: TokenScorer, vocab_size: int) -
 
     alone = states_of_last([second], False)
     try:
-        model.module.set_attn_implementation(packed_attention.NAME)
+        model.language.set_attn_implementation(packed_attention.NAME)
         packed = states_of_last([first, sibling, second], True)
         leak = distance(states_of_last([other, stranger, second], True), packed)
         # Experts round differently as their batch changes; a dense model must match exactly.
@@ -40,7 +40,7 @@ def enable_packing(model: LanguageModel, scorer: TokenScorer, vocab_size: int) -
     except (RuntimeError, TypeError, ValueError) as error:
         problem = first_line(error)
     if problem:
-        model.module.set_attn_implementation(model.own_attention)
+        model.language.set_attn_implementation(model.own_attention)
     return problem
 
 

@@ -28,7 +28,9 @@ def split(
 
 def prompt_of(sequence: TrainSequence) -> bytes:
     """Neighbours in a pack for which this is equal compute those tokens once."""
-    return sequence.tokens[: prompt_length(sequence)].tobytes()
+    tokens = sequence.tokens[: prompt_length(sequence)].tobytes()
+    # Images of one size have the same tokens.
+    return tokens + b"".join(image.digest.encode() for image in sequence.images)
 
 
 def prompt_length(sequence: TrainSequence) -> int:

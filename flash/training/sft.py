@@ -43,7 +43,7 @@ def sft_batch(examples: list[Example]) -> list[TrainSequence]:
     trained = [np.concatenate([np.arange(*span) for span in e.trained]) for e in examples]
     weight = 1 / sum(map(len, trained))
     return [
-        TrainSequence(np.array(example.tokens, np.int32), positions, weight)
+        TrainSequence(np.array(example.tokens, np.int32), positions, weight, images=example.images)
         for example, positions in zip(examples, trained, strict=True)
     ]
 

@@ -125,7 +125,7 @@ def test_named_columns_win_over_recognised_ones(trained, prepare, text):
         ([{"messages": TURNS}, {"messages": '[{"role": '}], {}, ":2: 'messages'.*not valid JSON"),
         ([{"messages": [*TURNS, {"role": "usr", "content": ""}]}], {}, "number 3.*role 'usr'"),
         ([{"messages": [{"role": "user", "text": "a"}]}], {}, "number 1, that has no content"),
-        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], {}, "type 'image'"),
+        ([{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}], {}, "type 'audio'"),
     ],
 )
 def test_unclear_rows_are_refused_with_the_fix(prepare, rows, data, message):

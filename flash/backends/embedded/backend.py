@@ -1,11 +1,13 @@
 """One copy of the model samples and learns in turn."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from flash.backends.embedded.generate import TorchSampler
 from flash.data.chat import Chat
+from flash.data.images import Image
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
 from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Request, Scored
@@ -36,9 +38,13 @@ class EmbeddedBackend:
             self._teacher = LocalTeacher(job, LanguageModel(teacher), Ranks())
 
     def generate(
-        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
-        return self._sampler.generate(prompts, sampling, finished)
+        return self._sampler.generate(prompts, sampling, finished, images)
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         return self._learner.update(batches, learning_rate)

@@ -1,14 +1,19 @@
 """Batched sampling with a KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flash.data.chat import Chat
+from flash.data.images import Image
 from flash.models.adapted import LanguageModel
+from flash.models.tower import Shown
 from flash.training.backend import Finished, Generated, Sampling
+
+Prompt = tuple[tuple[int, ...], tuple[Image, ...]]
 
 
 class TorchSampler:
@@ -22,8 +27,13 @@ class TorchSampler:
 
     @torch.no_grad()
     def generate(
-        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
+        whole = list(zip(map(tuple, prompts), images or [()] * len(prompts), strict=True))
         self._random.manual_seed(self._seed + sampling.seed)
         self._model.set_training(False)
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
@@ -32,23 +42,20 @@ class TorchSampler:
             for start in range(0, len(prompts), self._slots):
                 batch = by_length[start : start + self._slots]
                 live = [outputs[index] for index in batch]
-                for row in self._fill(live, [prompts[index] for index in batch], sampling):
+                for row in self._fill(live, [whole[index] for index in batch], sampling):
                     if finished:
                         finished(batch[row], live[row])
         return outputs
 
     def _fill(
-        self, live: list[Generated], prompts: list[list[int]], sampling: Sampling
+        self, live: list[Generated], prompts: list[Prompt], sampling: Sampling
     ) -> Iterator[int]:
         """Gives the place of each completion as it ends."""
         places = list(range(len(live)))
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        width = max(map(len, distinct))
-        tokens_RW = self._tensor([(0,) * (width - len(p)) + p for p in distinct])
-        mask_RW = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p in distinct])
-        logits_RV, cache = self._forward(tokens_RW, mask_RW, None)
-        rows_R = self._tensor([distinct[tuple(prompt)] for prompt in prompts])
-        logits_RV, mask_RW = logits_RV[rows_R], mask_RW[rows_R]
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        logits_RV, cache, mask_RW, positions_R = self._prefill(list(distinct))
+        rows_R = self._tensor([distinct[prompt] for prompt in prompts])
+        logits_RV, mask_RW, positions_R = logits_RV[rows_R], mask_RW[rows_R], positions_R[rows_R]
         cache.reorder_cache(rows_R)
         while True:
             tokens_R = pick_tokens(logits_RV, sampling, self._random)
@@ -67,16 +74,38 @@ class TorchSampler:
             if len(going) < len(live):
                 live, rows_R = [live[row] for row in going], self._tensor(going)
                 tokens_R, mask_RW = tokens_R[rows_R], mask_RW[rows_R]
+                positions_R = positions_R[rows_R]
                 cache.reorder_cache(rows_R)
             mask_RW = torch.nn.functional.pad(mask_RW, (0, 1), value=1)
-            logits_RV, cache = self._forward(tokens_R[:, None], mask_RW, cache)
+            positions_R = positions_R + 1
+            logits_RV, cache = self._forward(
+                tokens_R[:, None], mask_RW, positions_R[:, None], cache
+            )
 
-    def _forward(self, tokens_RW: Tensor, mask_RW: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        positions_RW = (mask_RW.cumsum(-1) - 1).clamp(min=0)[:, -tokens_RW.shape[1] :]
+    def _prefill(self, prompts: list[Prompt]) -> tuple[Tensor, Any, Tensor, Tensor]:
+        """The logits, the cache, the mask, and each row's highest position."""
+        width, tower = max(len(tokens) for tokens, _ in prompts), self._model.tower
+        tokens_RW = self._tensor([(0,) * (width - len(p)) + p for p, _ in prompts])
+        mask_RW = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p, _ in prompts])
+        shown = [
+            Shown(np.array(tokens), images, row * width + np.arange(width - len(tokens), width))
+            for row, (tokens, images) in enumerate(prompts)
+            if images
+        ]
+        positions = (mask_RW.cumsum(-1) - 1).clamp(min=0)
+        highest_R = positions[:, -1]
+        if (positions_ARW := tower.positions(shown, positions)) is not None:
+            positions, highest_R = positions_ARW, positions_ARW.amax((0, 2))
+        with tower.showing(shown):
+            return *self._forward(tokens_RW, mask_RW, positions, None), mask_RW, highest_R
+
+    def _forward(
+        self, tokens_RW: Tensor, mask_RW: Tensor, positions: Tensor, cache: Any
+    ) -> tuple[Tensor, Any]:
         output = self._model.module(
             input_ids=tokens_RW,
             attention_mask=mask_RW,
-            position_ids=positions_RW,
+            position_ids=positions,
             past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,

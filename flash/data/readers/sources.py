@@ -12,6 +12,8 @@ from typing import IO, cast
 from flash.config.data import DataConfig
 from flash.config.paths import data_files
 from flash.data.cells import is_empty
+from flash.data.columns import plain_name
+from flash.data.image_sources import IMAGE_COLUMNS
 from flash.data.readers.decoding import decoded_pieces
 from flash.data.readers.delimited import delimited_rows
 from flash.data.readers.json_rows import json_lines_rows, json_rows
@@ -30,13 +32,24 @@ def read_source(
 ) -> Iterator[Iterator[Row]]:
     """The rows of each file. `source` is an absolute path or pattern, or else a Hub name."""
     if not Path(source).is_absolute():
-        yield _filled(hub_rows(source, config.subset, split), log)
+        yield _filled(hub_rows(source, config.subset, split, _image_columns(config)), log)
         return
     files = data_files(source)
     if not files:
         raise InputError(f"{source}: matches no file. Check the path.")
     for path in files:
         yield _filled(_file_rows(path, config, log), log)
+
+
+def source_folders(source: str) -> list[Path | None]:
+    """For each of `read_source`'s streams, the folder that paths in its rows start from."""
+    return [path.parent for path in data_files(source)] if Path(source).is_absolute() else [None]
+
+
+def _image_columns(config: DataConfig) -> set[str]:
+    paths = [config.columns.get(name, name) for name in IMAGE_COLUMNS]
+    heads = {plain_name(path.partition(".")[0]) for path in paths}
+    return set() if config.ignore_image_column else heads
 
 
 def _filled(rows: Iterator[Row], log: ReadLog) -> Iterator[Row]:

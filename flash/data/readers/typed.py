@@ -1,9 +1,10 @@
 """Parquet files and Hub datasets, whose values come typed, through Arrow."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from flash.data.columns import plain_name
 from flash.data.rows import MAX_ROW_SIZE, ROWS_PER_BATCH, SIZE_PER_BATCH, Row, too_large
 from flash.errors import InputError, first_line
 
@@ -36,21 +37,43 @@ def parquet_rows(file: IO[bytes], path: Path) -> Iterator[Row]:
         ) from None
 
 
-def hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
-    for number, values in enumerate(_hub_values(name, subset, split), 1):
+def hub_rows(
+    name: str, subset: str | None, split: str, image_columns: Container[str] = ()
+) -> Iterator[Row]:
+    for number, values in enumerate(_hub_values(name, subset, split, image_columns), 1):
         yield _row(f"{name} ({split}), row {number}", values)
 
 
-def _hub_values(name: str, subset: str | None, split: str) -> Iterator[dict[str, Any]]:
+def _hub_values(
+    name: str, subset: str | None, split: str, image_columns: Container[str]
+) -> Iterator[dict[str, Any]]:
     import datasets
 
     try:
-        yield from datasets.load_dataset(name, subset, split=split)
+        dataset = datasets.load_dataset(name, subset, split=split)
+        for column in filter(lambda column: plain_name(column) in image_columns, _columns(dataset)):
+            _keep_encoded(dataset.info.features[column])
+        yield from dataset
     except Exception as error:  # datasets has no common base class for its errors.
         raise InputError(
             f"'{name}' is not a file here, and did not load as a Hub dataset: {first_line(error)}\n"
             "  Check the name, data.subset and the split, and 'hf auth login' if it is private."
         ) from None
+
+
+def _columns(dataset: Any) -> list[str]:
+    return list(getattr(dataset, "column_names", None) or ())
+
+
+def _keep_encoded(feature: Any) -> None:
+    """Flash decodes an image itself, and can then name the row of a broken one."""
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _keep_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _keep_encoded(feature.feature)
+    elif type(feature).__name__ == "Image":
+        feature.decode = False
 
 
 def _row(place: str, values: dict[str, Any]) -> Row:

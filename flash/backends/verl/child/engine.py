@@ -13,6 +13,7 @@ from verl.workers.engine import EngineRegistry, FSDPEngine
 
 from flash.backends.launch import ENGINE_VENDOR
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.models.shape import language_part
 from flash.runs.pulse import Pulse
 from flash.training.job import Job
 from flash.training.learner import Learner
@@ -69,7 +70,9 @@ class LoraEngine(FSDPEngine):
     def _shard(self, base: Any) -> None:
         """Only frozen weights are sharded. Every rank keeps the whole adapter."""
         adapter = set(self.model.weights.values())
-        for layer in base.modules():
+        # Ranks have different numbers of images, so a tower in use cannot wait for the others.
+        layers = language_part(base) if self.job.data.largest_image else base
+        for layer in layers.modules():
             if type(layer).__name__ in base._no_split_modules:
                 fully_shard(
                     layer, mesh=self.device_mesh, reshard_after_forward=True, ignored_params=adapter

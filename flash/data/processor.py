@@ -1,0 +1,120 @@
+"""A vision-language model's processor, which decides an image's pixels and tokens."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from flash.config.schema import RunConfig
+from flash.errors import InputError, first_line, suggest
+
+OPTIONS_KEY = "data.image_processor_kwargs"
+
+
+@dataclass(frozen=True)
+class Processor:
+    """Small enough to travel with every image. A process loads the real one on first use."""
+
+    folder: Path
+    options: str = "{}"
+    """As JSON."""
+    trust_remote_code: bool = False
+
+    @property
+    def chat_template(self) -> Any:
+        """The tokenizer's own may know nothing of images."""
+        return _load(self).chat_template
+
+    @property
+    def placeholder(self) -> str:
+        """The token that the template writes for an image, and that then fills its places."""
+        return str(_load(self).image_token)
+
+    def process(self, picture: Any, before: str = "", after: str = "") -> dict[str, Any]:
+        """The model's inputs for one image, with any text around it."""
+        return dict(
+            _load(self)(
+                text=[before + self.placeholder + after],
+                images=[[picture]],
+                add_special_tokens=False,
+                return_tensors="pt",
+                **json.loads(self.options),
+            )
+        )
+
+
+def find_processor(folder: Path, config: RunConfig) -> Processor | None:
+    """None for a model that reads text alone."""
+    try:
+        if "vision_config" not in json.loads((folder / "config.json").read_bytes()):
+            return None
+    except (OSError, ValueError, TypeError):
+        return None
+    options = json.dumps(config.data.image_processor_kwargs, sort_keys=True)
+    return Processor(folder, options, config.trust_remote_code)
+
+
+@cache
+def _load(spec: Processor) -> Any:
+    options = json.loads(spec.options)
+    load = _with_transformers if find_spec("torchvision") else _without_torchvision
+    try:
+        # Some options act only when given here, and others only in a call.
+        processor = load(
+            spec.folder, trust_remote_code=spec.trust_remote_code, **json.loads(spec.options)
+        )
+    except Exception as error:  # Each family checks its files in its own way.
+        advice = f"Check {OPTIONS_KEY}." if options else "Add the model's processor files."
+        advice = "Install that beside Flash." if isinstance(error, ImportError) else advice
+        raise InputError(
+            f"{spec.folder}: its image processor did not load: {first_line(error):.200}\n  {advice}"
+        ) from None
+    if not (hasattr(processor, "image_processor") and hasattr(processor, "image_token")):
+        raise InputError(
+            f"{spec.folder}: has no processor that puts an image's tokens into a prompt. Add its "
+            "preprocessor_config.json, or choose a model such as SmolVLM or Qwen-VL."
+        )
+    known = getattr(processor.image_processor.valid_kwargs, "__annotations__", options)
+    for name in options.keys() - known.keys():
+        advice = suggest(name, known, f"It has: {', '.join(sorted(known))}.")
+        raise InputError(f"{OPTIONS_KEY}: the model's image processor has no '{name}'. {advice}")
+    return processor
+
+
+def _with_transformers(folder: Path, **options: Any) -> Any:
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(folder, **options)
+
+
+def _without_torchvision(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    """transformers asks for torchvision to load a video processor, and even to find some image
+    processors that use only Pillow. Flash needs neither, so it puts the parts together itself."""
+    from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, AutoTokenizer
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    name = IMAGE_PROCESSOR_MAPPING_NAMES.get(kind, {}).get("pil")
+    # Later families use the image processor of an earlier one.
+    families = [k for k, names in IMAGE_PROCESSOR_MAPPING_NAMES.items() if name in names.values()]
+    modules = (f"transformers.models.{k}.image_processing_pil_{k}" for k in families)
+    module = next(filter(_exists, modules), None) if name else None
+    if module is None:
+        raise ImportError("it needs torchvision.")
+    whole, parts = PROCESSOR_MAPPING[CONFIG_MAPPING[kind]], ["image_processor", "tokenizer"]
+    still = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: list(parts))})
+    arguments = [
+        getattr(import_module(module), name).from_pretrained(folder, **options),
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code),
+    ]
+    return still.from_args_and_dict(arguments, whole.get_processor_dict(folder)[0])  # type: ignore[attr-defined]
+
+
+def _exists(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False

@@ -1,5 +1,6 @@
 """Renders conversations to tokens, and sampled tokens back to text."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,6 +8,8 @@ from typing import Any
 
 from flash.data.processor import Processor
 from flash.data.prompts import Message, as_parts, message_text, shows_images
+
+_REPEATED = re.compile(r"(<[^<>\s]+>)\1{2,}")
 
 
 class Chat:
@@ -69,6 +72,13 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """For people: special tokens stay, and an image's run of placeholders is counted."""
+        text = str(self.tokenizer.decode(tokens))
+        if self.processor is None:
+            return text
+        return _REPEATED.sub(lambda run: f"[{run[1]} x {len(run[0]) // len(run[1])}]", text)
 
     def ends_at_stop(self, tokens: list[int], stops: list[str]) -> bool:
         # A token holds at least a byte, so a stop string spans no more tokens than it has bytes.

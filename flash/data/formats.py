@@ -103,7 +103,8 @@ def _image_columns(sample: dict[str, Any], config: DataConfig) -> tuple[str | No
         return None, None
     likely = [name for name, value in sample.items() if looks_like_images(value)]
     found = _first(IMAGE_COLUMNS, config.columns) or _first(IMAGE_COLUMNS, likely)
-    others = (name for name in likely if name not in KNOWN_COLUMNS)
+    # Most links are to pages, and Flash would fetch none anyway.
+    others = (n for n in likely if n not in KNOWN_COLUMNS and "://" not in str(sample[n])[:40])
     return found, None if found else next(others, None)
 
 

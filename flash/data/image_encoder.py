@@ -22,6 +22,7 @@ class ImageEncoder:
         self._processor: Processor | None = None
         self._by_digest: dict[str, Expansion] = {}
         self._by_size: dict[tuple[int, int], Expansion] = {}
+        self._distinct: dict[Expansion, Expansion] = {}
 
     def read(self, conversation: Conversation) -> tuple[Image, ...]:
         if not conversation.images:
@@ -52,12 +53,18 @@ class ImageEncoder:
                 f"{start} distillation shows its teacher text alone. Train with sft or grpo, "
                 f"or {without}."
             )
+        if not processor.reads_images_as_tokens:
+            raise InputError(
+                f"{start} this model does not read one as tokens of a causal prompt, which Flash "
+                f"needs. Choose a model such as SmolVLM or Qwen-VL, or {without}."
+            )
         if not self._chat.has_template:
             raise InputError(
                 f"{start} the model's tokenizer has no chat template to show it in. Choose an "
                 "instruction-tuned model, or add a chat_template.jinja to a copy of this one."
             )
-        processor.placeholder  # noqa: B018 (It loads now, so that a failure is not blamed on a row.)
+        # This loads the processor, whose own faults must not be blamed on a row.
+        self._placeholder: int = self._chat.tokenizer.convert_tokens_to_ids(processor.placeholder)
         return processor
 
     def _image(self, source: Path | bytes, place: str, processor: Processor) -> Image:
@@ -83,13 +90,12 @@ class ImageEncoder:
             grid = inputs.get("image_grid_thw")
             expansion = Expansion(
                 tuple(inputs["input_ids"][0].tolist()),
-                self._chat.tokenizer.convert_tokens_to_ids(processor.placeholder),
+                self._placeholder,
                 None if grid is None else tuple(grid[0].tolist()),
             )
             if not expansion.slots:
                 raise BrokenImage(f"gets no tokens from the model's processor. Check {OPTIONS_KEY}")
-            same = (known for known in self._by_size.values() if known == expansion)
-            self._by_size[picture.size] = next(same, expansion)
+            self._by_size[picture.size] = self._distinct.setdefault(expansion, expansion)
         return self._by_size[picture.size]
 
     def _keep(self, content: bytes, digest: str) -> Path:

@@ -146,9 +146,10 @@ class _Preparer:
             tally = measures.too_long if is_long and encoded.trained else measures.unanswered
             tally.add(place, _length(encoded))
             return None
+        tokens, images = encoded.tokens, encoded.images
         if is_long:
             measures.truncated.add(place, _length(encoded))
-        tokens, images = _cut(encoded, self._limit)
+            tokens, images = _cut(encoded, self._limit)
         return Example(place, {}, [], tokens, trained, conversation.tools, images)
 
 

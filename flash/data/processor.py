@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from flash.config.schema import RunConfig
 from flash.errors import InputError, first_line, suggest
 
 OPTIONS_KEY = "data.image_processor_kwargs"
@@ -22,6 +22,21 @@ class Processor:
     options: str = "{}"
     """As JSON."""
     trust_remote_code: bool = False
+
+    @property
+    def reads_images_as_tokens(self) -> bool:
+        """Of a causal prompt. A model with its own code can be judged only once it is loaded."""
+        from transformers import CONFIG_MAPPING, MODEL_MAPPING
+
+        kind = _model_type(self.folder)
+        if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_MAPPING:
+            return True
+        model = MODEL_MAPPING[CONFIG_MAPPING[kind]]
+        # By these, an image's tokens see later ones, or reach the layers through cross-attention.
+        masks = {"token_type_ids", "cross_attention_mask"} & set(
+            signature(model.forward).parameters
+        )
+        return hasattr(model, "get_image_features") and not masks
 
     @property
     def chat_template(self) -> Any:
@@ -44,17 +59,6 @@ class Processor:
                 **json.loads(self.options),
             )
         )
-
-
-def find_processor(folder: Path, config: RunConfig) -> Processor | None:
-    """None for a model that reads text alone."""
-    try:
-        if "vision_config" not in json.loads((folder / "config.json").read_bytes()):
-            return None
-    except (OSError, ValueError, TypeError):
-        return None
-    options = json.dumps(config.data.image_processor_kwargs, sort_keys=True)
-    return Processor(folder, options, config.trust_remote_code)
 
 
 @cache
@@ -96,7 +100,7 @@ def _without_torchvision(folder: Path, trust_remote_code: bool, **options: Any) 
     from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, AutoTokenizer
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    kind = _model_type(folder)
     name = IMAGE_PROCESSOR_MAPPING_NAMES.get(kind, {}).get("pil")
     # Later families use the image processor of an earlier one.
     families = [k for k, names in IMAGE_PROCESSOR_MAPPING_NAMES.items() if name in names.values()]
@@ -111,6 +115,10 @@ def _without_torchvision(folder: Path, trust_remote_code: bool, **options: Any) 
         AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code),
     ]
     return still.from_args_and_dict(arguments, whole.get_processor_dict(folder)[0])  # type: ignore[attr-defined]
+
+
+def _model_type(folder: Path) -> str:
+    return str(json.loads((folder / "config.json").read_bytes()).get("model_type"))
 
 
 def _exists(module: str) -> bool:

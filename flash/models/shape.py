@@ -1,7 +1,6 @@
 """Reads a model's shape from its config, by building it without weights."""
 
 from dataclasses import replace
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +88,6 @@ def read_shape(skeleton: Any, name: str) -> ModelShape:
 def read_image_shape(skeleton: Any, name: str) -> ModelShape:
     """For a run with images, in which Flash calls the vision tower apart from the other layers."""
     inner, language = skeleton.base_model, language_part(skeleton)
-    # By these, an image's tokens see later ones, or reach the layers through cross-attention.
-    masks = {"token_type_ids", "cross_attention_mask"} & set(signature(inner.forward).parameters)
-    if masks or language is skeleton or not hasattr(inner, "get_image_features"):
-        raise InputError(
-            f"{name}: does not read an image as tokens of a causal prompt, which Flash needs. "
-            "Choose a model such as SmolVLM or Qwen-VL."
-        )
     shape, config = read_shape(skeleton, name), skeleton.config.get_text_config()
     is_plain = set(_layer_kinds(config)) <= _PLAIN_ATTENTION
     own = sum(parameter.numel() for parameter in inner.parameters())

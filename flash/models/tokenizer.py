@@ -6,7 +6,7 @@ from pathlib import Path
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.markers import closing_tokens
-from flash.data.processor import find_processor
+from flash.data.processor import Processor
 from flash.errors import InputError, first_line
 from flash.plan.refusals import KeyRefused
 
@@ -28,7 +28,18 @@ def load_chat(folder: Path, config: RunConfig) -> Chat:
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
-    return Chat(tokenizer, config.data.chat_template_kwargs, find_processor(folder, config))
+    return Chat(tokenizer, config.data.chat_template_kwargs, _find_processor(folder, config))
+
+
+def _find_processor(folder: Path, config: RunConfig) -> Processor | None:
+    """None for a model that reads text alone."""
+    try:
+        if "vision_config" not in json.loads((folder / "config.json").read_bytes()):
+            return None
+    except (OSError, ValueError, TypeError):
+        return None
+    options = json.dumps(config.data.image_processor_kwargs, sort_keys=True)
+    return Processor(folder, options, config.trust_remote_code)
 
 
 def end_tokens(folder: Path, chat: Chat) -> list[int]:

@@ -136,6 +136,19 @@ def test_a_prompt_is_shared_only_with_the_same_images_and_each_is_encoded_once(s
     assert len(encoded) == len(set(encoded)) and second.images[0] in encoded
 
 
+def test_sft_learns_what_only_the_image_tells(start, project, image_rows):
+    rows = [row | {"answer": letter} for row, letter in zip(image_rows, "AB", strict=False)]
+    tiny.write_rows(project / "train.jsonl", rows)
+    job, backend = start("idefics3", algorithm="sft")
+    first, second = batch = sft_batch(list(job.data.train.examples))
+    swapped = [replace(first, images=second.images), replace(second, images=first.images)]
+
+    for _ in range(20):
+        backend.update([batch], 0.02)
+
+    assert backend.measure(batch)["loss"] < backend.measure(swapped)["loss"] - 0.5
+
+
 def test_features_that_outgrow_the_cache_are_dropped_and_give_the_same_loss(start, monkeypatch):
     job, backend = start("qwen3_vl", algorithm="sft")
     batch = sft_batch(list(job.data.train.examples))

@@ -8,7 +8,6 @@ data:
 environment: environment.py
 train:
   steps: 12
-  batch_size: 8
   learning_rate: 3e-4
   eval_every: 6
 rollout:

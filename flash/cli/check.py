@@ -32,7 +32,7 @@ def check_inputs(loaded: LoadedConfig) -> None:
         _print_mask(inputs.chat, examples[0])
     else:
         say("\nThe first prompt, as the model sees it", "bold")
-        quote_block(inputs.chat.tokenizer.decode(examples[0].tokens))
+        quote_block(inputs.chat.spell(examples[0].tokens))
     if probes:
         _print_probes(probes)
     for warning in inputs.warnings:
@@ -49,6 +49,9 @@ def _print_data(data: PreparedData) -> None:
     for line in dict.fromkeys(f"{f.name}, from {' + '.join(f.columns)}" for f in formats):
         say(f"Recognised {line}. To read other columns, set data.columns.", "dim")
     for name, measures in splits.items():
+        if measures.images:
+            largest = f"The largest takes {count(measures.largest_image_tokens, 'token')}."
+            say(f"Read {count(measures.images, 'image')} in {name}. {largest}", "dim")
         if measures.empty_rows:
             say(f"Skipped {count(measures.empty_rows, 'empty row')} in {name}.", "dim")
 
@@ -76,7 +79,7 @@ def _print_mask(chat: Chat, example: Example) -> None:
     for index, (start, end) in enumerate(pairwise(edges)):
         label, style = ("trained", "bold green") if index % 2 else ("", "dim")
         # A line also ends where the mask changes, so real line breaks are spelt out.
-        text = chat.tokenizer.decode(example.tokens[start:end]).replace("\n", "\\n\n")
+        text = chat.spell(example.tokens[start:end]).replace("\n", "\\n\n")
         for line in filter(None, text.split("\n")):
             say(f"  {label:7} | {line}", style)
 

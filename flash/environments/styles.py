@@ -10,6 +10,7 @@ from typing import Any, NoReturn, SupportsFloat
 from flash.config.reward_parts import FunctionPart
 from flash.data.cells import is_empty, unpacked
 from flash.data.formats import PROMPT_COLUMNS
+from flash.data.images import open_images
 from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.data.turns import holds_turns, spells_turns
@@ -24,7 +25,8 @@ from flash.environments.scores import (
 )
 from flash.errors import InputError, count, suggest
 
-PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example")
+PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example", "images")
+_TELLING_NATIVE = ("prompt", "messages", "example")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TELLING = {
     "trl": ("completions", "completion_ids", "prompts"),
@@ -94,7 +96,7 @@ class UserFunction(Scorer):
     def _recognise(self) -> tuple[str, list[str]]:
         """The style, and the arguments that tell it."""
         if "completion" not in self._named:
-            names_native = any(name in self._named for name in PROVIDED_ARGUMENTS)
+            names_native = any(name in self._named for name in _TELLING_NATIVE)
             for style, telling in _TELLING.items():
                 found = [name for name in telling if name in self._named]
                 required = [name for name in found if name in self._required]
@@ -111,6 +113,9 @@ class UserFunction(Scorer):
             "messages": deepcopy([*example.messages, *completion.messages]),
             "example": row,
         }
+        # Only when named, since opening them takes time. A column may have that name too.
+        if "images" in self._named and (example.images or not row.get("images")):
+            provided["images"] = open_images(example.images)
         return self._call(row | provided)
 
     def _call_trl(

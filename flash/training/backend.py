@@ -1,6 +1,6 @@
 """What the loop asks of a backend, and the plain data that passes between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from flash.config.schema import RolloutConfig
+from flash.data.images import Image
 from flash.teachers.scoring import Teacher
 from flash.teachers.translation import Signal
 
@@ -59,6 +60,7 @@ class TrainSequence:
     advantage: float = 0.0
     sampler_logprobs: np.ndarray | None = None
     teacher: Signal | None = None
+    images: tuple[Image, ...] = ()
 
 
 Finished = Callable[[int, Generated], None]
@@ -66,7 +68,11 @@ Finished = Callable[[int, Generated], None]
 
 class Sampler(Protocol):
     def generate(
-        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         """One completion for each prompt, in order, from the current adapter.
 

@@ -38,7 +38,9 @@ class Rollout:
         tokens = np.array(prompt + self.generated.tokens, np.int32)
         trained = np.arange(len(prompt), len(tokens), dtype=np.int32)
         logprobs = np.array(self.generated.logprobs, np.float32)
-        return TrainSequence(tokens, trained, weight, advantage, logprobs, teacher)
+        return TrainSequence(
+            tokens, trained, weight, advantage, logprobs, teacher, self.example.images
+        )
 
     def as_json(self) -> Record:
         return {
@@ -51,6 +53,7 @@ class Rollout:
             "parts": self.score.parts,
             "error": self.score.error,
             **({"notes": self.score.notes} if self.score.notes else {}),
+            **({"images": len(self.example.images)} if self.example.images else {}),
         }
 
 
@@ -158,8 +161,8 @@ class Roller:
         )
         for retry in range(self.max_retries + 1):
             if slots := ledger.open_round():
-                prompts = [repeated[slot].tokens for slot in slots]
-                self._generate(prompts, sampling.reseeded(retry) if retry else sampling, ledger)
+                asked = [repeated[slot] for slot in slots]
+                self._generate(asked, sampling.reseeded(retry) if retry else sampling, ledger)
         generated_at = time.perf_counter()
         groups: list[list[Rollout]] = [[] for _ in examples]
         for slot, completion in ledger.close():
@@ -170,7 +173,7 @@ class Roller:
         return Rollouts(groups, self.rewards is not None, *seconds, ledger.account)
 
     def _generate(
-        self, prompts: list[list[int]], sampling: Sampling, ledger: Ledger[_Completion]
+        self, examples: list[Example], sampling: Sampling, ledger: Ledger[_Completion]
     ) -> None:
         def finished(index: int, output: Generated) -> None:
             self._beat("generating")
@@ -178,7 +181,13 @@ class Roller:
 
         self._beat("generating")
         takes_callback = len(inspect.signature(self.sampler.generate).parameters) > 2
-        ledger.settle(self.sampler.generate(prompts, sampling, *[finished] * takes_callback))
+        prompts, images = [e.tokens for e in examples], [e.images for e in examples]
+        if any(images):
+            ledger.settle(self.sampler.generate(prompts, sampling, finished, images))
+        elif takes_callback:
+            ledger.settle(self.sampler.generate(prompts, sampling, finished))
+        else:
+            ledger.settle(self.sampler.generate(prompts, sampling))
 
     def _beat(self, activity: str, allowance: float = 0.0) -> None:
         if self.pulse:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
@@ -74,7 +74,7 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     folder, warnings = locate_model(config.model), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import other_base_warnings, resolve_adapter
-    from flash.models.shape import build_skeleton, read_shape
+    from flash.models.shape import build_skeleton, read_image_shape, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
@@ -111,6 +111,14 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         needs_distributions=needs_distributions(algorithm, config),
         mean_prompt_tokens=data.train.measures.tokens // data.train.measures.rows if data else None,
     )
+    if data and (image := data.largest_image):
+        shape = read_image_shape(skeleton, shape.name)
+        workload = replace(
+            workload,
+            has_images=True,
+            images_per_prompt=max(split.measures.most_images for split in data.splits),
+            image_tokens=len(image.expansion.tokens),
+        )
     check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
     if teacher and their_chat and chat and data:
         translator = teacher.translator(chat, ends, their_chat)

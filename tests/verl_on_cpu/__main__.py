@@ -35,9 +35,10 @@ class Engine:
         self.base = load_base(job.model_folder, torch.float32, False)
         peft.PeftModel.from_pretrained(self.base, folder)
 
-    def complete(self, prompts, sampling, *_):
+    def complete(self, prompts, sampling, has_stopped=None, finished=None, images=None):
         assert self.is_awake
-        return TorchSampler(LanguageModel(self.base), self.chat, 64, 0).generate(prompts, sampling)
+        sampler = TorchSampler(LanguageModel(self.base), self.chat, 64, 0)
+        return sampler.generate(prompts, sampling, None, images)
 
 
 def start_lone_engine(*_):
@@ -68,9 +69,9 @@ class Replica(Engine):
         self.load_folder(folder)
         self.version = version
 
-    async def generate_batch(self, prompts, sampling, version):
+    async def generate_batch(self, prompts, sampling, version, images=None):
         assert version == self.version
-        return self.complete(prompts, sampling)
+        return self.complete(prompts, sampling, images=images)
 
 
 job = Job.load(sys.argv[1])

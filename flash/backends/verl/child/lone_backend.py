@@ -1,6 +1,7 @@
 """One GPU: verl's worker and vLLM's engine live in the child itself, and Ray is never started."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from flash.backends.verl.child.config import load_config
 from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
+from flash.data.images import Image
 from flash.models.merge import Merger
 from flash.plan.decoding import decode_stride
 from flash.runs.events import Events
@@ -38,7 +40,11 @@ class LoneBackend:
         self._sync()
 
     def generate(
-        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         has_stopped = partial(self._chat.ends_at_stop, stops=sampling.stop)
         outputs: list[Generated] = []
@@ -49,7 +55,8 @@ class LoneBackend:
 
         self._set_engine_awake(True)
         for wave, its_sampling in waves(self._job, prompts, sampling):
-            outputs += self._server.complete(wave, its_sampling, has_stopped, announce)
+            shown = images and images[len(outputs) : len(outputs) + len(wave)]
+            outputs += self._server.complete(wave, its_sampling, has_stopped, announce, shown)
         return outputs
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:

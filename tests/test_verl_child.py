@@ -16,6 +16,7 @@ from flash.runs.supervisor import Launch, supervise
 from flash.workers.inputs import scratch_folder
 from tests import tiny
 from tests.conftest import train_here
+from tests.episodes.test_ahead import SLOW, TWO_TURNS
 from tests.recovery.drills import is_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="verl runs on Linux")
@@ -80,6 +81,19 @@ def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, p
     assert all(line["grad_norm"] > 0 and line["rollout_kl"] < 0.002 for line in steps_of(job))
     assert any("raylet" in command for command in processes) == (pin == "single_process=false")
     assert not any("dashboard/dashboard.py" in command for command in processes)
+
+
+def test_episodes_run_ahead_through_verls_agent_loop(make_job, project):
+    (project / "environment.py").write_text(SLOW)
+    job = verl_job(
+        make_job, "grpo", 1, *TWO_TURNS, "rollout.run_ahead=1", "engine.engine_mode=sleep"
+    )
+
+    run_on_cpu(job)
+
+    steps = steps_of(job)
+    assert all(line["turns"] == 2 and line.get("rollout_kl", 0) < 0.002 for line in steps)
+    assert max(line["max_staleness"] for line in steps) <= 1
 
 
 def test_opd_shards_student_and_teacher_over_two_workers(make_job, project):

@@ -60,22 +60,33 @@ def _options(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
+    template: Annotated[
+        str, typer.Option(help="single-turn, multi-turn, tools or images.")
+    ] = "single-turn",
+) -> None:
     """Write a working config, reward and data to edit."""
     from flash.cli.init import init_project
 
-    init_project(folder)
+    init_project(folder, template)
 
 
 @app.command()
-def check(algorithm: Algo, words: Words = None) -> None:
+def check(
+    algorithm: Algo,
+    words: Words = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=0, help="How many to play with the model. Default: 16.")
+    ] = None,
+) -> None:
     """Try the data and the reward, without training."""
     from flash.cli.arguments import load
 
     loaded = load(algorithm, words)
     from flash.cli.check import check_inputs
 
-    check_inputs(loaded)
+    check_inputs(loaded, episodes)
 
 
 @app.command()

@@ -1,35 +1,48 @@
 """`flash check`."""
 
 from functools import partial
-from itertools import pairwise
 
 from flash.cli.output import number, quote_block, say, short_path, table, warn
+from flash.cli.trial import print_mask, show_trial
 from flash.config.load import LoadedConfig
-from flash.data.chat import Chat
 from flash.data.measures import Measures
 from flash.data.prepare import PreparedData
-from flash.data.store import Example
+from flash.environments.pools import Pools
 from flash.environments.probe import Probe, probe_reward
 from flash.errors import InputError, count
-from flash.workers.inputs import check_reward, read_inputs, reward_pool, scratch_folder
+from flash.workers.inputs import Inputs, read_inputs, scratch_folder
+from flash.workers.trials import check_pools, trial_pools
 
 SHOWN_CHARACTERS = 48
 
 
-def check_inputs(loaded: LoadedConfig) -> None:
-    probes = []
-    with scratch_folder() as scratch, reward_pool(loaded) as rewards:
+def check_inputs(loaded: LoadedConfig, episodes: int | None = None) -> None:
+    with scratch_folder() as scratch, trial_pools(loaded) as pools:
         inputs = read_inputs(loaded, scratch)
-        assert inputs.chat and inputs.data
-        store = inputs.data.train.examples
-        examples = store.take(range(min(2, len(store))))
-        if rewards:
-            check_reward(rewards, inputs.data)
-            encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
-            probes = probe_reward(rewards, examples, encode)
+        check_pools(pools, loaded, inputs)
+        _check_without_model(loaded, inputs, pools)
+        if pools.rewards or pools.environments:
+            show_trial(pools, loaded, inputs, scratch, episodes)
+    say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
+
+
+def _check_without_model(loaded: LoadedConfig, inputs: Inputs, pools: Pools) -> None:
+    assert inputs.chat and inputs.data
+    store, probes = inputs.data.train.examples, []
+    examples = store.take(range(min(2, len(store))))
+    # Made-up completions are single turns, which an episode's reward never gets.
+    if pools.rewards and not pools.environments:
+        encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
+        probes = probe_reward(pools.rewards, examples, encode)
     _print_data(inputs.data)
     if loaded.algorithm == "sft":
-        _print_mask(inputs.chat, examples[0])
+        example = examples[0]
+        total = count(len(example.tokens), "token")
+        say(f"\nThe first example: {example.trained_tokens:,} of its {total} are trained", "bold")
+        print_mask(inputs.chat, example.tokens, example.trained)
+    elif pools.environments:
+        names = [tool["function"]["name"] for tool in pools.environments.offer.tools]
+        say(f"\nRollouts are episodes. Tools: {', '.join(names) or 'none'}.")
     else:
         say("\nThe first prompt, as the model sees it", "bold")
         quote_block(inputs.chat.spell(examples[0].tokens))
@@ -38,7 +51,6 @@ def check_inputs(loaded: LoadedConfig) -> None:
     for warning in inputs.warnings:
         warn(warning)
     _judge_probes(probes)
-    say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
 
 
 def _print_data(data: PreparedData) -> None:
@@ -69,19 +81,6 @@ def _summary(measures: Measures) -> dict[str, str]:
     else:
         cells["Prompt tokens"] = lengths
     return cells | {"From": short_path(measures.source)}
-
-
-def _print_mask(chat: Chat, example: Example) -> None:
-    """A label in the margin shows the mask where colour cannot."""
-    total = count(len(example.tokens), "token")
-    say(f"\nThe first example: {example.trained_tokens:,} of its {total} are trained", "bold")
-    edges = [0, *(edge for span in example.trained for edge in span), len(example.tokens)]
-    for index, (start, end) in enumerate(pairwise(edges)):
-        label, style = ("trained", "bold green") if index % 2 else ("", "dim")
-        # A line also ends where the mask changes, so real line breaks are spelt out.
-        text = chat.spell(example.tokens[start:end]).replace("\n", "\\n\n")
-        for line in filter(None, text.split("\n")):
-            say(f"  {label:7} | {line}", style)
 
 
 def _print_probes(probes: list[Probe]) -> None:

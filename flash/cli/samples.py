@@ -47,6 +47,11 @@ def _print_completion(sample: Record) -> None:
     facts += [f"{name} {number(part)}" for name, part in sample["parts"].items()]
     facts.append(count(sample["tokens"], "token") + ", cut off" * sample["truncated"])
     say("  ".join(facts), "red" if sample["error"] else "green")
+    for turn in sample.get("turns", [])[:-1]:
+        say(f"  {turn['role']} {turn.get('name', '')}".rstrip(), "dim")
+        quote_block(turn["content"])
+    if "turns" in sample:
+        say(f"  assistant, then ended: {sample['ended']}", "dim")
     quote_block(sample["completion"])
     for name, note in sample.get("notes", {}).items():
         say(f"{name}: {note}", "dim")

@@ -28,10 +28,11 @@ from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.supervisor import Observer
 from flash.training.job import Job
-from flash.workers.inputs import check_reward, reward_pool, scratch_folder
+from flash.workers.inputs import scratch_folder
 from flash.workers.local import backend_standing_by, execute, make_job
 from flash.workers.planning import PlannedRun, plan_run
 from flash.workers.resume import Resumption
+from flash.workers.trials import check_pools, trial_pools
 
 _WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
 
@@ -91,10 +92,9 @@ def _planned(
         scratch_folder() as scratch,
         nullcontext() if dry_run else backend_standing_by(loaded, scratch),
     ):
-        with reward_pool(loaded) as rewards:
+        with trial_pools(loaded) as pools:
             planned = plan_run(loaded, scratch, will_train=not dry_run)
-            if rewards and planned.inputs.data:
-                check_reward(rewards, planned.inputs.data)
+            check_pools(pools, loaded, planned.inputs)
         yield planned, fetch
 
 

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -50,6 +51,12 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
     if config.teacher.url is None:
         teacher["model"] = resolved("teacher.model", config.teacher.model, _model)
     lora = {"init_from": resolved("lora.init_from", config.lora.init_from, _adapter)}
+    tools = {
+        "functions": [
+            resolved("tools.functions", one, _function) for one in config.tools.functions
+        ],
+        "mcp": [resolved("tools.mcp", one, _server) for one in config.tools.mcp],
+    }
     return config.model_copy(
         update={
             "model": resolved("model", config.model, _model),
@@ -58,6 +65,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
             "data": config.data.model_copy(update=data),
             "lora": config.lora.model_copy(update=lora),
             "teacher": config.teacher.model_copy(update=teacher),
+            "tools": config.tools.model_copy(update=tools),
         }
     )
 
@@ -80,6 +88,12 @@ def part_file(part: Part) -> Path | None:
 def reward_files(config: RunConfig) -> list[Path]:
     """The Python and schema files that `environment` names."""
     return list(dict.fromkeys(filter(None, map(part_file, parts_of(config.environment).values()))))
+
+
+def tool_files(config: RunConfig) -> list[Path]:
+    """The Python files that `tools` names."""
+    names = [*(split_environment(one)[0] for one in config.tools.functions), *config.tools.mcp]
+    return [Path(name) for name in dict.fromkeys(names) if os.path.isfile(name)]  # noqa: PTH113
 
 
 def data_files(source: str) -> list[Path]:
@@ -162,6 +176,22 @@ def _file(key: str, value: str, origins: Origins) -> str:
     if not path.is_file():
         raise _not_found(key, path, origins)
     return str(path)
+
+
+def _function(key: str, value: str, origins: Origins) -> str:
+    file, name = split_environment(value)
+    return ":".join(filter(None, [_file(key, file, origins), name]))
+
+
+def _server(key: str, value: str, origins: Origins) -> str:
+    """A Python file, a URL, or a command, in which the words that name files become absolute."""
+    if value.startswith(("http://", "https://")):
+        return value
+    is_script = _absolute(key, value, origins).is_file() or " " not in value
+    if value.endswith(".py") and is_script:
+        return _file(key, value, origins)
+    paths = ((word, _absolute(key, word, origins)) for word in shlex.split(value))
+    return shlex.join(str(path) if path.is_file() else word for word, path in paths)
 
 
 def _adapter(key: str, value: str, origins: Origins) -> str:

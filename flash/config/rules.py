@@ -14,7 +14,16 @@ _Rule = tuple[bool, str, str]
 
 _SFT_ONLY = ("train.batch_size", "train.max_tokens")
 _IGNORED = {
-    "sft": ("environment", "rollout", "grpo", "opd", "teacher", "reward", "eval.temperature"),
+    "sft": (
+        "environment",
+        "rollout",
+        "grpo",
+        "opd",
+        "teacher",
+        "reward",
+        "tools",
+        "eval.temperature",
+    ),
     "grpo": (*_SFT_ONLY, "opd", "teacher"),
     "opd": (*_SFT_ONLY, "grpo"),
 }
@@ -202,6 +211,12 @@ def _common_rules(config: RunConfig) -> list[_Rule]:
             worker.backend == "embedded" and worker.gpu is not None,
             "worker.gpu",
             "worker.gpu plans for verl, but worker.backend is embedded. Remove one of them.",
+        ),
+        (
+            any(redact(server) != server for server in config.tools.mcp),
+            "tools.mcp",
+            "tools.mcp holds a secret, which a run cannot save. Export it instead: a server that "
+            "Flash starts gets its environment variables.",
         ),
         (
             0 < config.eval.temperature < 0.01,

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
 from flash.config.reward import EnvironmentValue, RewardConfig
+from flash.config.tools import ToolsConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
@@ -80,7 +81,15 @@ class RolloutConfig(Section):
     max_prompt_tokens: Int = Field(512, ge=1)
     """Rows with longer prompts are dropped and counted, never cut."""
     max_completion_tokens: Int = Field(256, ge=1)
-    """A completion is cut off here."""
+    """A completion is cut off here. In an episode it is all that follows the prompt, replies
+    included."""
+    max_turns: Int = Field(8, ge=1)
+    """An episode ends after this many of the model's turns."""
+    max_turn_tokens: Int | None = Field(None, ge=1)
+    """One turn of an episode is cut off here, and the episode goes on."""
+    run_ahead: Int = Field(0, ge=0, le=64)
+    """Keep generating for later steps while a step waits for slow episodes. No token is trained
+    more than this many steps after it was sampled."""
     temperature: Float = Field(1.0, ge=0.01)
     """The sampling temperature. GRPO's loss uses the same one."""
     top_p: Float = Field(1.0, gt=0, le=1)
@@ -116,6 +125,8 @@ class GrpoConfig(Section):
     """The weight of a bonus for entropy."""
     mask_truncated: bool = False
     """Leave completions that hit the token limit out of the loss. They stay in the baseline."""
+    replace_flat: Int = Field(0, ge=0)
+    """Fresh prompts that a step may draw, each in place of a group whose rewards are all equal."""
 
     @model_validator(mode="before")
     @classmethod
@@ -271,6 +282,7 @@ class RunConfig(Section):
     opd: OpdConfig = OpdConfig()
     teacher: TeacherConfig = TeacherConfig()
     reward: RewardConfig = RewardConfig()
+    tools: ToolsConfig = ToolsConfig()
     eval: EvalConfig = EvalConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
     worker: WorkerConfig = WorkerConfig()

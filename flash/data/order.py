@@ -18,6 +18,15 @@ def rows_for_step(
     return list(_shuffled(rows, seed, epoch)[position * per_step : (position + 1) * per_step])
 
 
+def spare_rows(step: int, rows: int, taken: list[int], wanted: int, seed: int) -> list[int]:
+    """Further rows for a step, all different from those that it has taken."""
+    chance = np.random.RandomState([seed, step, 1])
+    found = dict.fromkeys(taken)
+    while len(found) < min(rows, len(taken) + wanted):
+        found[chance.randint(rows)] = None
+    return list(found)[len(taken) :]
+
+
 @lru_cache(maxsize=1)
 def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
     # RandomState's stream is frozen across numpy releases; Generator's is not.

@@ -1,1 +1,5 @@
-"""Rewards: loading the user's function and running it in worker processes."""
+"""Rewards, environments and tools: loading the user's code and running it in worker processes."""
+
+from flash.environments.interface import Environment, tool
+
+__all__ = ["Environment", "tool"]

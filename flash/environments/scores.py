@@ -17,10 +17,12 @@ class Completion:
     turns: list[Message] = field(default_factory=list)
     """Of an episode, all messages after the prompt."""
     token_ids: list[int] = field(default_factory=list)
+    is_begun: bool = True
+    """False before an episode's first turn."""
 
     @property
     def messages(self) -> list[Message]:
-        return self.turns or [{"role": "assistant", "content": self.text}]
+        return self.turns or [{"role": "assistant", "content": self.text}] * self.is_begun
 
 
 @dataclass(frozen=True)

@@ -104,10 +104,11 @@ class UserFunction(Scorer):
                     return style, required or found
         return "native", []
 
-    def _call_native(self, example: Example, completion: Completion) -> Any:
+    def bound(self, example: Example, completion: Completion) -> Callable[[], Any]:
+        """The call that Flash's own style makes."""
         row = deepcopy(example.row)
         asked = [message for message in example.messages if message["role"] == "user"]
-        provided = {
+        provided: dict[str, Any] = {
             "completion": completion.text,
             "prompt": message_text((asked or example.messages)[-1]),
             "messages": deepcopy([*example.messages, *completion.messages]),
@@ -116,7 +117,10 @@ class UserFunction(Scorer):
         # Only when named, since opening them takes time. A column may have that name too.
         if "images" in self._named and (example.images or not row.get("images")):
             provided["images"] = open_images(example.images)
-        return self._call(row | provided)
+        return self._bind(row | provided)
+
+    def _call_native(self, example: Example, completion: Completion) -> Any:
+        return self.bound(example, completion)()
 
     def _call_trl(
         self,
@@ -149,6 +153,9 @@ class UserFunction(Scorer):
             raise
 
     def _call(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Any:
+        return self._bind(offered, if_named)()
+
+    def _bind(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Callable[[], Any]:
         named = {name: deepcopy(if_named[name]) for name in self._named if name in if_named}
         named |= offered | self._kwargs
         positional = [
@@ -158,7 +165,11 @@ class UserFunction(Scorer):
         ]
         if not self._takes_any:
             named = {name: value for name, value in named.items() if name in self._named}
-        return self._function(*positional, **named)
+        return partial(self._function, *positional, **named)
+
+
+def in_native_style(method: Callable[..., Any]) -> UserFunction:
+    return UserFunction(method, FunctionPart(use=str(method), style="native"), None)
 
 
 def native_score(result: Any) -> Score:

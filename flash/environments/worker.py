@@ -1,14 +1,10 @@
 """A process that scores completions on its main thread, for RewardPool."""
 
-import os
-import signal
-import sys
-import threading
-import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from flash.config.reward import RewardSpec
+from flash.environments.process import connect_to_parent
 from flash.environments.reward import Reward
 from flash.errors import InputError
 
@@ -19,19 +15,11 @@ def serve(connection: Connection, spec: str | RewardSpec) -> None:
     except InputError as error:
         connection.send(error)
         return
-    connection.send(reward.required_columns)
+    connection.send((reward.required_columns, reward.wants_groups))
     with suppress(EOFError, ConnectionError):
         while item := connection.recv():
-            connection.send(reward.score(*item))
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
+            connection.send(reward.score_group(*item))
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    pipe = Connection(int(sys.argv[1]))
-    serve(pipe, pipe.recv())
+    serve(*connect_to_parent())

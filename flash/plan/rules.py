@@ -11,6 +11,9 @@ MAX_WORKERS = 8
 MAX_WORKERS_WITH_IMAGES = 4
 ENGINE_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 RAY_CPUS_PER_GPU = 3
+DECODE_STRIDE = 8
+# Between the two sizes measured: at 135M the scheduler sets the pace, and at 4B the GPU does.
+SMALL_MODEL_PARAMETERS = 2_500_000_000
 
 
 def max_num_seqs(load: Workload, replicas: int = 1) -> Setting[int]:
@@ -119,6 +122,14 @@ def merge_adapter(model: ModelShape, is_single_process: bool) -> Setting[bool]:
     if model.experts or not model.packable:
         return Setting(False, "vLLM may rearrange this kind of model's weights after loading them")
     return Setting(True, "sampling then costs no more than it does without an adapter")
+
+
+def decode_stride(model: ModelShape, load: Workload, merges: bool) -> Setting[int]:
+    if not merges or load.has_images:
+        return Setting(1, "only an engine with a merged adapter and no images can take strides")
+    if model.parameters > SMALL_MODEL_PARAMETERS:
+        return Setting(1, "this model's tokens take about as long to compute as to schedule")
+    return Setting(DECODE_STRIDE, "a small model's tokens take longer to schedule than to compute")
 
 
 def why_no_fp8(gpu: Gpu) -> str | None:

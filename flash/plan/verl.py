@@ -51,6 +51,8 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
         "agent_loop_workers": rules.agent_loop_workers(load, machine),
         "ray_cpus": rules.ray_cpus(machine),
     }
+    merges = settings["merge_adapter"].value if pins.merge_adapter is None else pins.merge_adapter
+    settings["decode_stride"] = rules.decode_stride(model, load, merges)
     if model.has_vision:
         settings["vision_attention_backend"] = rules.vision_attention_backend(gpu)
     settings = finished(settings, pins, load.generates)

@@ -1,23 +1,23 @@
 """Puts an algorithm together from a job and a backend."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
-from flash.config.rules import reward_of
 from flash.config.schema import TeacherConfig
 from flash.data.chat import Chat
-from flash.environments.pool import RewardPool
+from flash.environments.pools import Pools, start_pools
 from flash.models.tokenizer import load_chat
 from flash.runs.guards import Guards
 from flash.runs.jsonl import Record
 from flash.runs.pulse import Pulse
 from flash.teachers.endpoint import EndpointTeacher
-from flash.training.backend import RolloutBackend, Trainer
+from flash.training.backend import RolloutBackend, Sampler, Trainer
 from flash.training.feed import RolloutFeed
 from flash.training.grpo import Grpo
 from flash.training.job import Job
 from flash.training.opd import Opd
+from flash.training.player import Player
 from flash.training.rollouts import Roller
 from flash.training.sft import Sft
 
@@ -33,24 +33,38 @@ class Steps(Protocol):
 
 @contextmanager
 def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[Steps, Trainer]]:
-    config = job.config
     with ExitStack() as stack:
-        rewards = None
-        if spec := reward_of(job.algorithm, config):
-            # First, so that the reward loads while the backend starts.
-            workers, timeout = job.plan["agent_loop_workers"], config.reward.timeout_seconds
-            rewards = stack.enter_context(RewardPool(spec, workers, timeout, redacts_output=False))
-        chat = load_chat(job.model_folder, config)
+        # First, so that the user's code loads while the backend starts.
+        pools = stack.enter_context(open_pools(job))
+        chat = load_chat(job.model_folder, job.config)
         backend = start(chat)
         if job.algorithm == "sft":
             yield Sft(job, backend), backend
             return
-        roller = Roller(backend, chat, rewards, config.rollout.max_retries, Pulse(job.run))
+        roller = stack.enter_context(open_roller(job, backend, chat, pools))
         feed = RolloutFeed(job, roller, guards)
         if job.algorithm == "grpo":
             yield Grpo(job, backend, feed), backend
         else:
             yield _opd(job, backend, feed, chat, stack), backend
+
+
+def open_pools(job: Job) -> AbstractContextManager[Pools]:
+    """A plan for SFT has no workers, and SFT no pools."""
+    workers = 0 if job.algorithm == "sft" else job.plan["agent_loop_workers"]
+    return start_pools(job.algorithm, job.config, workers, redacts_output=False)
+
+
+def open_roller(
+    job: Job, backend: Sampler, chat: Chat, pools: Pools
+) -> AbstractContextManager[Roller | Player]:
+    """Single turns in step with training go in whole batches, which is faster and repeatable."""
+    limits, pulse = job.config.rollout, Pulse(job.run)
+    if pools.environments or limits.run_ahead:
+        return Player(
+            backend, chat, job.end_tokens, limits, pools.environments, pools.rewards, pulse
+        )
+    return nullcontext(Roller(backend, chat, pools.rewards, limits.max_retries, pulse))
 
 
 def connect_teacher(config: TeacherConfig) -> EndpointTeacher:

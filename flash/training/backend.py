@@ -61,6 +61,8 @@ class TrainSequence:
     sampler_logprobs: np.ndarray | None = None
     teacher: Signal | None = None
     images: tuple[Image, ...] = ()
+    fresh: np.ndarray | None = None
+    """In a run ahead, which of the trained tokens the current weights sampled."""
 
 
 Finished = Callable[[int, Generated], None]
@@ -79,6 +81,25 @@ class Sampler(Protocol):
         One that was lost or aborted has no tokens. `finished` may be told of a completion as soon
         as it ends, by its prompt's index, even twice. What is returned is what counts.
         """
+
+
+class Stream(Protocol):
+    """A sampler that takes requests at any time, for episodes."""
+
+    gathering_seconds: float
+    """How long it pays to wait for further requests before `advance`."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def submit(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...]) -> str:
+        """Returns the request's name."""
+
+    def advance(self) -> list[tuple[str, Generated]]:
+        """Does some work, and returns the requests that ended. A lost one has no tokens."""
+
+    def interrupt(self) -> list[tuple[str, Generated]]:
+        """Ends the requests that the engine holds, with what they have, so weights may change."""
 
 
 class Trainer(Protocol):

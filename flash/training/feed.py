@@ -2,54 +2,82 @@
 
 from dataclasses import replace
 
-from flash.data.order import rows_for_step
-from flash.data.store import Example
+from flash.data.order import rows_for_step, spare_rows
 from flash.environments.reward import Progress
 from flash.runs import jsonl
 from flash.runs.guards import Guards
 from flash.runs.jsonl import Record
+from flash.training.ahead import RunAhead
 from flash.training.backend import Sampling
 from flash.training.job import Job
-from flash.training.rollouts import Roller, Rollouts
+from flash.training.player import Player
+from flash.training.rollouts import Roller
+from flash.training.scored import Rollouts, is_flat
 
 
 class RolloutFeed:
-    def __init__(self, job: Job, roller: Roller, guards: Guards) -> None:
+    def __init__(self, job: Job, roller: Roller | Player, guards: Guards) -> None:
         self._job, self._roller, self._guards = job, roller, guards
         self._sampling = Sampling.of(job.config.rollout, job.end_tokens)
+        self._replace_flat = job.config.grpo.replace_flat * (job.algorithm == "grpo")
+        self._ahead = None
+        if job.config.rollout.run_ahead and isinstance(roller, Player):
+            self._ahead = RunAhead(job, roller, self._replace_flat)
 
     def for_step(self, step: int, attempt: int = 1) -> Rollouts:
-        rollout, store = self._job.config.rollout, self._job.data.train.examples
-        rows = rows_for_step(
-            step, len(store), rollout.prompts_per_step, self._job.config.train.seed
-        )
         occasion = {"step": step, "split": "train", "attempt": attempt}
-        return self._roll(store.take(rows), rollout.group_size, self._sampling, occasion)
+        sampling = self._begin(occasion, self._sampling)
+        if self._ahead:
+            return self._record(occasion, *self._ahead.take(step, sampling))
+        return self._record(occasion, self._roll_step(step, sampling))
 
     def held_out(self, step: int, attempt: int = 1) -> Rollouts:
         assert self._job.data.eval
-        store = self._job.data.eval.examples
-        sampling = replace(self._sampling, temperature=self._job.config.eval.temperature)
         occasion = {"step": step, "split": "eval", "attempt": attempt}
-        return self._roll(list(store), 1, sampling, occasion)
+        sampling = replace(self._sampling, temperature=self._job.config.eval.temperature)
+        examples = list(self._job.data.eval.examples)
+        return self._record(
+            occasion, self._roller.roll(examples, 1, self._begin(occasion, sampling))
+        )
 
-    def _roll(
-        self, examples: list[Example], group_size: int, sampling: Sampling, occasion: Record
+    def _begin(self, occasion: Record, sampling: Sampling) -> Sampling:
+        finished = occasion["step"] - (occasion["split"] == "train")
+        if self._roller.rewards:
+            self._roller.rewards.progress = Progress(finished, self._job.steps)
+        if isinstance(self._roller, Player):
+            self._roller.turns.step = finished + 1
+        return sampling.reseeded(self._job.config.train.seed, *occasion.values())
+
+    def _roll_step(self, step: int, sampling: Sampling) -> Rollouts:
+        config, store = self._job.config, self._job.data.train.examples
+        size, seed = config.rollout.group_size, config.train.seed
+        rows = rows_for_step(step, len(store), config.rollout.prompts_per_step, seed)
+        rollouts = self._roller.roll(store.take(rows), size, sampling)
+        spare = spare_rows(step, len(store), rows, self._replace_flat, seed)
+        while flat := [n for n, group in enumerate(rollouts.groups) if is_flat(group)][
+            : len(spare)
+        ]:
+            fresh, spare = store.take(spare[: len(flat)]), spare[len(flat) :]
+            more = self._roller.roll(fresh, size, sampling.reseeded("spare", len(spare)))
+            rollouts = rollouts.with_replacements(flat, more)
+        return rollouts
+
+    def _record(
+        self, occasion: Record, rollouts: Rollouts, draws: list[int] | None = None
     ) -> Rollouts:
-        sampling = sampling.reseeded(self._job.config.train.seed, *occasion.values())
-        if rewards := self._roller.rewards:
-            finished = occasion["step"] - (occasion["split"] == "train")
-            rewards.progress = Progress(finished, self._job.steps)
-        rollouts = self._roller.roll(examples, group_size, sampling)
+        def labels(index: int) -> Record:
+            replaced = {"replaced": True} if index >= len(rollouts.groups) else {}
+            return {"group": index, **({"draw": draws[index]} if draws else {}), **replaced}
+
         jsonl.append(
             self._job.run.samples_file,
             (
-                {**occasion, "group": index, **rollout.as_json()}
-                for index, group in enumerate(rollouts.groups)
+                {**occasion, **labels(index), **rollout.as_json()}
+                for index, group in enumerate(rollouts.groups + rollouts.replaced)
                 for rollout in group
             ),
         )
-        flat = rollouts.flat
+        played = rollouts.played
         self._guards.check_rollouts(rollouts.account.missing, rollouts.account.requested)
-        self._guards.check_scores([r.score for r in flat], [r.example.place for r in flat])
+        self._guards.check_scores([r.score for r in played], [r.example.place for r in played])
         return rollouts

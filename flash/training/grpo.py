@@ -26,6 +26,11 @@ class Grpo:
             **self._trainer.update(batches, learning_rate),
             **rollouts.metrics(),
             "flat_groups": rollouts.flat_groups / len(rollouts.groups),
+            **(
+                {"replaced_groups": len(rollouts.replaced)}
+                if self._config.grpo.replace_flat
+                else {}
+            ),
             "update_seconds": time.perf_counter() - started,
         }
 
@@ -47,7 +52,7 @@ def update_batches(
             for rollout, advantage in zip(group, advantages, strict=True)
             if rollout.score.value is not None and not (config.mask_truncated and rollout.truncated)
         ]
-        lengths = [len(rollout.generated.tokens) for rollout, _ in counted]
+        lengths = [len(rollout.sampled) for rollout, _ in counted]
         weights = token_weights(lengths, config.aggregation, max_length)
         # Without a KL or entropy term, zero advantage is zero gradient: such a sequence counts
         # in the weights above, but needs no pass.

@@ -22,7 +22,7 @@ from flash.training.fusion_probe import enable_fusion
 from flash.training.image_probe import check_images
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
-from flash.training.losses import batch_loss, entropy
+from flash.training.losses import SAMPLER_GAP, batch_loss, entropy
 from flash.training.micro_batches import MicroBatch, lay_out
 from flash.training.packing_probe import enable_packing
 from flash.training.passes import split
@@ -170,9 +170,11 @@ class _Tally:
 
     @torch.no_grad()
     def add(self, loss: Tensor, metrics: dict[str, Tensor], batch: MicroBatch) -> None:
-        counted_T = batch.weights_T > 0
+        trained_T = batch.weights_T > 0
+        fresh_T = trained_T if batch.fresh_T is None else trained_T & (batch.fresh_T > 0)
         self._sums["loss"] += loss
         for name, values_T in metrics.items():
+            counted_T = fresh_T if name in SAMPLER_GAP else trained_T
             self._sums[name] += (values_T * counted_T).sum()
             self._tokens[name] += counted_T.sum()
 
@@ -182,4 +184,4 @@ class _Tally:
             ranks.sum({name: float(total) for name, total in totals.items()})
             for totals in (self._sums, self._tokens)
         )
-        return {name: total / tokens.get(name, 1) for name, total in sums.items()}
+        return {name: total / n for name, total in sums.items() if (n := tokens.get(name, 1))}

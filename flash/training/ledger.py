@@ -1,8 +1,9 @@
 """Accounts for each completion that a step asks for, exactly once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import isnan
+from operator import add
 from typing import Generic, TypeVar
 
 from flash.errors import RunError
@@ -18,6 +19,9 @@ class Account:
     """Requests that were made again, over all rounds."""
     duplicate: int = 0
     missing: int = 0
+
+    def __add__(self, other: "Account") -> "Account":
+        return Account(*map(add, astuple(self), astuple(other)))
 
 
 class Ledger(Generic[T]):
@@ -56,8 +60,7 @@ class Ledger(Generic[T]):
                 f"The engine gave {len(outputs)} completions for {len(self._asked)} requests, so "
                 "they cannot be matched to their prompts."
             )
-        if any(isnan(sum(output.logprobs)) for output in outputs):
-            raise RunError("The model's probabilities are not finite. Lower train.learning_rate.")
+        check_finite(outputs)
         for index, (slot, output) in enumerate(zip(self._asked, outputs, strict=True)):
             early = self._announced.get(index)
             if early and early[0] == output:
@@ -70,10 +73,18 @@ class Ledger(Generic[T]):
         """What came, by slot."""
         requested = self.account.requested
         if not self._settled:
-            message = f"The engine gave 0 completions for {requested} requests."
-            raise RunError(message, "infrastructure")
+            raise nothing_came(requested)
         self.account.missing = requested - len(self._settled)
         return sorted(self._settled.items())
+
+
+def check_finite(outputs: list[Generated]) -> None:
+    if any(isnan(sum(output.logprobs)) for output in outputs):
+        raise RunError("The model's probabilities are not finite. Lower train.learning_rate.")
+
+
+def nothing_came(requested: int) -> RunError:
+    return RunError(f"The engine gave 0 completions for {requested} requests.", "infrastructure")
 
 
 def _is_whole(output: Generated) -> bool:

@@ -13,6 +13,10 @@ from flash.training.micro_batches import MicroBatch, TeacherTargets
 MAX_LOG_RATIO = 20.0
 # Below this, one minus a sum of fp32 probabilities is rounding error.
 SMALLEST_REST = 1e-6
+# A rare token's ratio can be huge, and would drown the rest of the batch.
+MAX_STALENESS_WEIGHT = 2.0
+SAMPLER_GAP = ("rollout_kl", "rollout_prob_error")
+"""These compare equal weights, so in a run ahead they count only fresh tokens."""
 
 
 TokenLosses = tuple[Tensor, dict[str, Tensor]]
@@ -37,7 +41,23 @@ def batch_loss(
         loss_T, metrics = opd_loss(scores, batch, batch.teacher)
     if batch.sampler_logprobs_T is not None and batch.old_logprobs_T is None:
         metrics |= _sampler_gap(scores.raw_logprobs_T - batch.sampler_logprobs_T)
+        if batch.fresh_T is not None:
+            metrics["stale_kl"] = metrics["rollout_kl"]
+    if batch.fresh_T is not None:
+        temperature = config.rollout.temperature if algorithm == "grpo" else 1.0
+        loss_T = loss_T * staleness_weights(scores, batch, temperature)
     return (loss_T * batch.weights_T).sum(), metrics
+
+
+@torch.no_grad()
+def staleness_weights(scores: TokenScores, batch: MicroBatch, temperature: float) -> Tensor:
+    """How much likelier each token is at the start of this step than when it was sampled."""
+    assert batch.sampler_logprobs_T is not None
+    log_ratio_T = (scores.raw_logprobs_T - batch.sampler_logprobs_T) / temperature
+    if batch.old_logprobs_T is not None:
+        # What this step's earlier updates changed is already in the clipped ratio.
+        log_ratio_T = log_ratio_T - (scores.logprobs_T - batch.old_logprobs_T)
+    return log_ratio_T.exp().clamp(max=MAX_STALENESS_WEIGHT)
 
 
 def grpo_loss(scores: TokenScores, batch: MicroBatch, config: GrpoConfig) -> TokenLosses:

@@ -49,6 +49,8 @@ class MicroBatch:
     reference_logprobs_T: Tensor | None = None
     shown: list[Shown] = field(default_factory=list)
     """The sequences that have images."""
+    fresh_T: Tensor | None = None
+    """In a run ahead, 1 for the tokens that the current weights sampled."""
 
     @property
     def boundaries(self) -> list[int] | None:
@@ -67,6 +69,7 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
     sources = [place[s.trained - 1] for place, s in zip(places, sequences, strict=True)]
     rows = 1 if packing else len(sequences)
     sampled = [s.sampler_logprobs for s in sequences if s.sampler_logprobs is not None]
+    fresh = [s.fresh for s in sequences if s.fresh is not None]
     signals = [s.teacher for s in sequences if s.teacher is not None]
 
     def tensor(values: np.ndarray) -> Tensor:
@@ -85,6 +88,7 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
         lengths_S=tensor(lengths),
         sampler_logprobs_T=tensor(np.concatenate(sampled)) if sampled else None,
         teacher=_teacher_targets(signals, tensor) if signals else None,
+        fresh_T=tensor(np.concatenate(fresh)) if fresh else None,
         shown=[
             Shown(s.tokens, s.images, place)
             for place, s in zip(places, sequences, strict=True)

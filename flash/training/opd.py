@@ -4,18 +4,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from flash.errors import RunError, count
 from flash.runs.jsonl import Record
 from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Teacher
-from flash.teachers.translation import NO_SIGNAL, Signal, Translator
+from flash.teachers.translation import Signal, Translator
 from flash.training.advantages import group_advantages
 from flash.training.backend import Trainer
 from flash.training.feed import RolloutFeed
 from flash.training.job import Job
-from flash.training.rollouts import Rollout, Rollouts
+from flash.training.rollouts import Rollouts
+from flash.training.teaching import ask_teacher, divergence
 
 
 class Opd:
@@ -42,6 +41,7 @@ class Opd:
         batch = [
             rollout.as_sequence(weight, self._config.reward_weight * advantage, signal)
             for rollout, advantage, signal in zip(rollouts.flat, advantages, signals, strict=True)
+            if rollout.generated.tokens
         ]
         learnt = self._trainer.update([batch], learning_rate)
         learnt["teacher_kl"] /= learnt["teacher_coverage"]
@@ -49,11 +49,8 @@ class Opd:
 
     def evaluate(self, step: int) -> Record:
         rollouts, signals, metrics = self._taught(partial(self._feed.held_out, step), 0)
-        total, scored = 0.0, 0
-        for rollout, signal in zip(rollouts.flat, signals, strict=True):
-            own = np.array(rollout.generated.logprobs)[signal.spans >= 0]
-            total += float(own.sum() - signal.span_logprobs.sum(dtype=float))
-            scored += len(own)
+        sums, lengths = zip(*map(divergence, rollouts.flat, signals), strict=True)
+        total, scored = sum(sums), sum(lengths)
         return {
             "teacher_kl": total / scored,
             "teacher_coverage": scored / metrics["tokens"],
@@ -65,7 +62,7 @@ class Opd:
         for attempt in range(1, self._config.max_attempts + 1):
             rollouts, started = roll(attempt), time.perf_counter()
             self._pulse.beat("asking the teacher")
-            signals, asked = self._ask(rollouts.flat, top_k)
+            signals, asked = ask_teacher(self._teacher, self._translator, rollouts.flat, top_k)
             missed = sum(not len(signal.span_logprobs) for signal in signals)
             if missed < len(signals):
                 measured = {
@@ -84,25 +81,3 @@ class Opd:
             ),
             "infrastructure" if reason else "bad_config",
         )
-
-    def _ask(self, rollouts: list[Rollout], top_k: int) -> tuple[list[Signal], int]:
-        """A signal for each rollout, and how many could be put to the teacher."""
-        translations = {}
-        for index, rollout in enumerate(rollouts):
-            example, completion = rollout.example, rollout.generated.tokens
-            if translation := self._translator.translate(
-                example.tokens, example.messages, example.tools, completion
-            ):
-                translations[index] = translation
-        requests = [translation.request for translation in translations.values()]
-        answers = self._teacher.score(requests, top_k) if requests else []
-        signals = [_no_signal(rollout) for rollout in rollouts]
-        for (index, translation), scored in zip(translations.items(), answers, strict=True):
-            if scored is not None:
-                signals[index] = translation.signal(scored)
-        return signals, len(requests)
-
-
-def _no_signal(rollout: Rollout) -> Signal:
-    spans = np.full(len(rollout.generated.tokens), NO_SIGNAL, np.int32)
-    return Signal(spans, np.zeros(0, np.float32))

@@ -2,110 +2,21 @@
 
 import inspect
 import time
-from collections import defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from math import sqrt
-from statistics import fmean, stdev
-
-import numpy as np
+from dataclasses import dataclass
 
 from flash.data.chat import Chat
-from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.environments.pool import RewardPool
 from flash.environments.reward import Completion, Score
 from flash.errors import InputError, RunError
-from flash.runs.jsonl import Record
 from flash.runs.pulse import Pulse
-from flash.teachers.translation import Signal
-from flash.training.backend import Generated, Sampler, Sampling, TrainSequence
-from flash.training.ledger import Account, Ledger
+from flash.training.backend import Generated, Sampler, Sampling
+from flash.training.ledger import Ledger
+from flash.training.scored import Rollout, Rollouts
+from flash.training.turns import read_turn
 
-
-@dataclass(frozen=True)
-class Rollout:
-    example: Example
-    generated: Generated
-    text: str
-    truncated: bool
-    score: Score
-
-    def as_sequence(
-        self, weight: float, advantage: float, teacher: Signal | None = None
-    ) -> TrainSequence:
-        prompt = self.example.tokens
-        tokens = np.array(prompt + self.generated.tokens, np.int32)
-        trained = np.arange(len(prompt), len(tokens), dtype=np.int32)
-        logprobs = np.array(self.generated.logprobs, np.float32)
-        return TrainSequence(
-            tokens, trained, weight, advantage, logprobs, teacher, self.example.images
-        )
-
-    def as_json(self) -> Record:
-        return {
-            "row": self.example.place,
-            "prompt": message_text(self.example.messages[-1]),
-            "completion": self.text,
-            "tokens": len(self.generated.tokens),
-            "truncated": self.truncated,
-            "reward": self.score.value,
-            "parts": self.score.parts,
-            "error": self.score.error,
-            **({"notes": self.score.notes} if self.score.notes else {}),
-            **({"images": len(self.example.images)} if self.example.images else {}),
-        }
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    groups: list[list[Rollout]]
-    """One for each example. A completion that never came is absent from its group."""
-    is_scored: bool
-    generate_seconds: float
-    score_seconds: float
-    """The wait for rewards after generation. Most are scored during it."""
-    account: Account = field(default_factory=Account)
-
-    @property
-    def flat(self) -> list[Rollout]:
-        return [rollout for group in self.groups for rollout in group]
-
-    @property
-    def flat_groups(self) -> int:
-        """Groups without two different rewards, which teach nothing."""
-        return sum(len({r.score.value for r in group} - {None}) < 2 for group in self.groups)
-
-    def metrics(self) -> Record:
-        rollouts = self.flat
-        return (self._reward_metrics() if self.is_scored else {}) | {
-            "completions": len(rollouts),
-            **{f"rollouts_{name}": number for name, number in vars(self.account).items()},
-            "tokens": sum(len(rollout.generated.tokens) for rollout in rollouts),
-            "completion_tokens": fmean(len(rollout.generated.tokens) for rollout in rollouts),
-            "truncated": fmean(rollout.truncated for rollout in rollouts),
-            "generate_seconds": self.generate_seconds,
-            "score_seconds": self.score_seconds,
-        }
-
-    def _reward_metrics(self) -> Record:
-        rollouts = self.flat
-        scores = [rollout.score for rollout in rollouts]
-        rewards = [score.value for score in scores if score.value is not None]
-        parts = defaultdict(list)
-        for score in scores:
-            for name, value in score.parts.items():
-                parts[f"reward/{name}"].append(value)
-        errors = sum(score.error is not None for score in scores)
-        spread = stdev(rewards) if len(rewards) > 1 else None
-        return {
-            "reward": fmean(rewards) if rewards else None,
-            **{name: fmean(values) for name, values in parts.items()},
-            "reward_std": spread,
-            "reward_stderr": None if spread is None else spread / sqrt(len(rewards)),
-            "unscored": len(scores) - len(rewards) - errors,
-            "reward_errors": errors,
-        }
+__all__ = ["Roller", "Rollout", "Rollouts"]
 
 
 class _Completion:
@@ -118,30 +29,19 @@ class _Completion:
         self._output = output
         self._reading: tuple[Generated, str, bool] | None = None
         self._score: Future[Score] | None = None
-        if roller.rewards:
-            self._score = roller.rewards.submit(example, self._for_reward)
+        if roller.rewards and not roller.rewards.wants_groups:
+            self._score = roller.rewards.submit(example, self.for_reward)
 
-    def rollout(self) -> Rollout:
-        try:
-            score = self._score.result() if self._score else Score()
-        except InputError as error:
-            raise RunError(str(error), "user_code") from None
+    def rollout(self, score: Score | None) -> Rollout:
+        score = score or (self._score.result() if self._score else Score())
         return Rollout(self._example, *self._read(), score)
 
-    def _for_reward(self) -> Completion:
+    def for_reward(self) -> Completion:
         output, text, _ = self._read()
         return Completion(text, token_ids=output.tokens)
 
     def _read(self) -> tuple[Generated, str, bool]:
-        """The completion up to its end, its text, and whether the token limit cut it off."""
-        if self._reading is None:
-            output, sampling = self._output, self._sampling
-            has_ended = output.tokens[-1] in sampling.end_tokens
-            body = output.tokens[:-1] if has_ended else output.tokens
-            length, text, has_stopped = self._chat.cut_at_stop(body, sampling.stop)
-            if has_stopped:
-                output = Generated(output.tokens[:length], output.logprobs[:length])
-            self._reading = output, text, not (has_ended or has_stopped)
+        self._reading = self._reading or read_turn(self._chat, self._output, self._sampling)
         return self._reading
 
 
@@ -154,6 +54,12 @@ class Roller:
     pulse: Pulse | None = None
 
     def roll(self, examples: list[Example], group_size: int, sampling: Sampling) -> Rollouts:
+        try:
+            return self._roll(examples, group_size, sampling)
+        except InputError as error:  # The reward no longer loads.
+            raise RunError(str(error), "user_code") from None
+
+    def _roll(self, examples: list[Example], group_size: int, sampling: Sampling) -> Rollouts:
         repeated = [example for example in examples for _ in range(group_size)]
         started = time.perf_counter()
         ledger = Ledger(
@@ -164,13 +70,31 @@ class Roller:
                 asked = [repeated[slot] for slot in slots]
                 self._generate(asked, sampling.reseeded(retry) if retry else sampling, ledger)
         generated_at = time.perf_counter()
-        groups: list[list[Rollout]] = [[] for _ in examples]
+        completions: list[list[_Completion]] = [[] for _ in examples]
         for slot, completion in ledger.close():
-            # A reward is held to its own time limit, however long that is.
-            self._beat("scoring", self.rewards.timeout_seconds if self.rewards else 0)
-            groups[slot // group_size].append(completion.rollout())
+            completions[slot // group_size].append(completion)
+        pending = list(map(self._submit_group, examples, completions))
+        groups = list(map(self._scored, completions, pending))
         seconds = (generated_at - started, time.perf_counter() - generated_at)
         return Rollouts(groups, self.rewards is not None, *seconds, ledger.account)
+
+    def _submit_group(
+        self, example: Example, group: list[_Completion]
+    ) -> Future[list[Score]] | None:
+        if self.rewards and self.rewards.wants_groups:
+            return self.rewards.submit_group(example, [each.for_reward() for each in group])
+        return None
+
+    def _scored(
+        self, group: list[_Completion], scores: Future[list[Score]] | None
+    ) -> list[Rollout]:
+        # A reward is held to its own time limit, however long that is.
+        limit = self.rewards.timeout_seconds if self.rewards else 0
+        rollouts = []
+        for index, completion in enumerate(group):
+            self._beat("scoring", limit * len(group) if scores else limit)
+            rollouts.append(completion.rollout(scores.result()[index] if scores else None))
+        return rollouts
 
     def _generate(
         self, examples: list[Example], sampling: Sampling, ledger: Ledger[_Completion]

@@ -12,6 +12,7 @@ from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
+from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
 from flash.models.files import has_weights, locate_model
@@ -94,6 +95,8 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         warnings += data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
+    if episode_spec(algorithm, config):
+        longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
     if algorithm == "sft":
         sizes = (config.train.batch_size, 1, longest, 0)
     else:

@@ -12,6 +12,7 @@ from flash.models.adapted import LanguageModel, load_base
 from flash.models.tokenizer import load_chat
 from flash.runs.child import run_supervised
 from flash.training.job import Job
+from flash.training.turns import BatchStream
 
 
 class Engine:
@@ -41,11 +42,31 @@ class Engine:
         return sampler.generate(prompts, sampling, None, images)
 
 
+class LoneEngine(Engine):
+    def __init__(self):
+        super().__init__()
+        self.batches = BatchStream(self)
+        self.advance, self.interrupt = self.batches.advance, self.batches.interrupt
+
+    @property
+    def is_busy(self):
+        return self.batches.is_busy
+
+    def reseed(self, seed):
+        pass
+
+    def submit(self, prompt, sampling, has_stopped, images):
+        return self.batches.submit(prompt, sampling, images)
+
+    def generate(self, prompts, sampling):
+        return self.complete(prompts, sampling)
+
+
 def start_lone_engine(*_):
     """A first kernel's compilation can outlast torch's default of ten minutes."""
     group = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
     assert group.options._timeout.total_seconds() >= 3600
-    return Engine()
+    return LoneEngine()
 
 
 class Replica(Engine):

@@ -18,6 +18,7 @@ from flash.runs.events import Events
 from flash.runs.pulse import REHEARSING
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Finished, Generated, Sampling, TrainSequence
+from flash.training.episode import Generate, Stage
 from flash.training.job import Job
 
 
@@ -74,6 +75,11 @@ class VerlBackend:
             for index, replica in enumerate(self._replicas)
         )
         return [generated for share in shares for generated in share]
+
+    def agent_loop(self, stage: Stage, generate: Generate) -> Any:
+        from flash.backends.verl.child.agent_loop import EpisodeLoop, TurnClient
+
+        return EpisodeLoop(stage, TurnClient(generate)).play
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         self._set_engines_awake(False)

@@ -1,7 +1,7 @@
 """One GPU: verl's worker and vLLM's engine live in the child itself, and Ray is never started."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from flash.backends.verl.child.worker import LoraWorker
 from flash.data.chat import Chat
 from flash.data.images import Image
 from flash.models.merge import Merger
-from flash.plan.decoding import decode_stride
 from flash.runs.events import Events
 from flash.runs.pulse import REHEARSING, Pulse
 from flash.teachers.scoring import Request, Scored
 from flash.training.backend import Finished, Generated, Sampling, TrainSequence
+from flash.training.episode import Generate, Stage
 from flash.training.job import Job
 
 
@@ -59,6 +59,14 @@ class LoneBackend:
             outputs += self._server.complete(wave, its_sampling, has_stopped, announce, shown)
         return outputs
 
+    def stream(self) -> "LoneStream":
+        return LoneStream(self._server, self._chat, partial(self._set_engine_awake, True))
+
+    def agent_loop(self, stage: Stage, generate: Generate) -> Any:
+        from flash.backends.verl.child.agent_loop import EpisodeLoop, TurnClient
+
+        return EpisodeLoop(stage, TurnClient(generate)).play
+
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         self._set_engine_awake(False)
         metrics: dict[str, float] = self._worker.update(batches, learning_rate)
@@ -82,8 +90,7 @@ class LoneBackend:
         from flash.backends.verl.child.lone_server import LoneServer
 
         server = LoneServer(config.rollout, self._worker.engine.model_config, Pulse(self._job.run))
-        size = sum(weight.numel() for weight in self._worker.engine.module.parameters())
-        server.set_stride(self._job.config.engine.decode_stride or decode_stride(size).value)
+        server.set_stride(self._job.plan["decode_stride"])
         return server
 
     def _set_engine_awake(self, awake: bool) -> None:
@@ -100,3 +107,26 @@ class LoneBackend:
         else:
             self._worker.export_adapter(self._job.scratch / "adapter")
             self._server.load_folder(str(self._job.scratch / "adapter"))
+
+
+class LoneStream:
+    """Turns join and leave the engine's running batch one by one."""
+
+    gathering_seconds = 0.0
+
+    def __init__(self, server: Any, chat: Chat, wake: Callable[[], None]) -> None:
+        self._server, self._chat, self._wake = server, chat, wake
+        self._is_seeded = False
+        self.advance, self.interrupt = server.advance, server.interrupt
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._server.is_busy)
+
+    def submit(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...]) -> str:
+        self._wake()
+        if not self._is_seeded:
+            self._server.reseed(sampling.seed)
+            self._is_seeded = True
+        has_stopped = partial(self._chat.ends_at_stop, stops=sampling.stop)
+        return str(self._server.submit(prompt, sampling, has_stopped, images))

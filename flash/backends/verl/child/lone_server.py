@@ -88,7 +88,7 @@ class LoneServer(LoraServer):
     def set_stride(self, tokens: int) -> None:
         """Where the engine cannot stride, it goes on a token at a time."""
         scheduler = self.engine.engine_core.engine_core.scheduler
-        worker = getattr(self.engine.model_executor, "driver_worker", None)
+        worker: Any = getattr(self.engine.model_executor, "driver_worker", None)
         is_ours = isinstance(getattr(worker, "worker", None), TunedWorker)
         if is_ours and isinstance(scheduler, StridingScheduler) and can_stride(worker.model_runner):
             scheduler.set_stride(tokens)

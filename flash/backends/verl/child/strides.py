@@ -49,7 +49,7 @@ def _tokens_left(request: Any) -> int:
 
 def can_stride(runner: Any) -> bool:
     """Whether a further token needs nothing but new positions and a replay of the same graph."""
-    state = getattr(runner, "model_state", None)
+    state: Any = getattr(runner, "model_state", None)
     if type(state) is not DefaultModelState or state.rope_state is not None:
         return False
     if runner.lora_config or runner.supports_mm_inputs or runner.speculator or runner.use_dcp:

@@ -1,0 +1,1 @@
+"""Hosts the episodes of Environment classes and tools, many to a worker process."""

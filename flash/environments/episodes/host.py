@@ -1,0 +1,112 @@
+"""A process that holds many episodes at once, for EpisodePool.
+
+Its event loop has a thread of its own, which leaves the main one free for scoring.
+"""
+
+import asyncio
+import os
+import threading
+import traceback
+from contextlib import AsyncExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from flash.environments.episodes.limits import Runner
+from flash.environments.episodes.session import (
+    NO_TURNS,
+    EpisodeError,
+    Session,
+    World,
+    connect_tools,
+    load_code,
+)
+from flash.environments.episodes.spec import EpisodeSpec
+from flash.environments.episodes.tools import Tool
+from flash.environments.interface import Environment
+from flash.environments.process import connect_to_parent
+from flash.errors import InputError
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class _Host:
+    def __init__(self, connection: Connection, world: World) -> None:
+        self._connection, self._world = connection, world
+        self._sessions: dict[int, Session] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self) -> None:
+        self._connection.send(self._world.offer)
+        listening = asyncio.create_task(asyncio.to_thread(self._listen, asyncio.get_running_loop()))
+        while not (await asyncio.wait([listening], timeout=HEARTBEAT_SECONDS))[0]:
+            self._send(None, self._world.runner.is_stuck)
+        closing = [session.close(NO_TURNS) for session in self._sessions.values()]
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(EOFError, ConnectionError):
+            while request := self._connection.recv():
+                loop.call_soon_threadsafe(self._begin, request)
+
+    def _begin(self, request: tuple[int, str, Any]) -> None:
+        task = asyncio.create_task(self._respond(*request))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _respond(self, episode: int, method: str, argument: Any) -> None:
+        try:
+            if method == "start":
+                self._sessions[episode] = Session(self._world, argument)
+                result = await self._sessions[episode].start()
+            elif method == "close":
+                await self._sessions.pop(episode).close(argument)
+                result = None
+            else:
+                result = await getattr(self._sessions[episode], method)(argument)
+            self._send(episode, result)
+        except EpisodeError as error:
+            self._send(episode, error)
+        except Exception:  # Such as a message that cannot be pickled.
+            self._send(episode, EpisodeError(traceback.format_exc().strip()))
+
+    def _send(self, episode: int | None, result: Any) -> None:
+        with suppress(ConnectionError):
+            self._connection.send((episode, result))
+
+
+async def _serve(
+    connection: Connection,
+    spec: EpisodeSpec,
+    code: tuple[type[Environment], list[Tool]],
+    runner: Runner,
+) -> None:
+    async with AsyncExitStack() as stack:
+        try:
+            world = World(spec, code[0], await connect_tools(spec, code[1], stack), runner)
+        except InputError as error:
+            connection.send(error)
+        else:
+            await _Host(connection, world).serve()
+
+
+def main(connection: Connection, spec: EpisodeSpec) -> None:
+    def run_loop() -> None:
+        try:
+            asyncio.run(_serve(connection, spec, code, runner))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        runner.stop()
+
+    try:
+        code = load_code(spec)
+    except InputError as error:
+        connection.send(error)
+        return
+    runner = Runner()
+    threading.Thread(target=run_loop, daemon=True).start()
+    runner.serve()
+
+
+if __name__ == "__main__":
+    main(*connect_to_parent())

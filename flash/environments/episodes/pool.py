@@ -1,0 +1,132 @@
+"""Spreads episodes over host processes, so that a hang or a crash costs only one host's."""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from typing import Any, Self
+
+from flash.environments.episodes.limits import GRACE_SECONDS
+from flash.environments.episodes.session import EpisodeError, Offer
+from flash.environments.episodes.spec import EpisodeSpec
+from flash.environments.pool import check_columns
+from flash.environments.process import WorkerProcess, end_all
+from flash.errors import InputError
+
+POLL_SECONDS = 0.5
+
+
+class EpisodePool:
+    """Hosts load the environment in the background from the moment the pool is made."""
+
+    def __init__(self, spec: EpisodeSpec, workers: int, redacts_output: bool = True) -> None:
+        self.spec, self._redacts_output = spec, redacts_output
+        self.timeout_seconds = max(spec.timeout_seconds, spec.tools.timeout_seconds)
+        self._hosts = [self._new_host() for _ in range(workers)]
+        self._retired: list[_Host] = []
+        self._numbers = count()
+        self._offer: Offer | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        end_all([host.process for host in self._hosts + self._retired], GRACE_SECONDS)
+
+    @property
+    def offer(self) -> Offer:
+        """Refuses an environment that does not load."""
+        self._offer = self._offer or self._hosts[0].offer.result()
+        return self._offer
+
+    def check_columns(self, columns: Mapping[str, str | None]) -> None:
+        check_columns(str(self.spec), "the environment", self.offer.required_columns, columns)
+
+    def open(self) -> "Seat":
+        for index, host in enumerate(self._hosts):
+            if host.failure or host.is_stuck:
+                self._retired.append(host)
+                self._hosts[index] = self._new_host()
+        for host in [host for host in self._retired if not host.episodes]:
+            self._retired.remove(host)
+            host.process.kill()
+        return Seat(min(self._hosts, key=lambda host: host.episodes), next(self._numbers))
+
+    def _new_host(self) -> "_Host":
+        return _Host(self.spec, self.timeout_seconds + GRACE_SECONDS, self._redacts_output)
+
+
+class Seat:
+    """An episode's place in a host. Its calls are Session's, and raise EpisodeError."""
+
+    def __init__(self, host: "_Host", number: int) -> None:
+        self._host, self._number = host, number
+        host.episodes += 1
+
+    async def call(self, method: str, argument: Any) -> Any:
+        try:
+            if not self._host.offer.done():
+                await asyncio.shield(asyncio.wrap_future(self._host.offer))
+            self._host.offer.result()
+            result = await asyncio.wrap_future(self._host.ask(self._number, method, argument))
+        finally:
+            self._host.episodes -= method == "close"
+        if isinstance(result, EpisodeError):
+            raise result
+        return result
+
+
+class _Host:
+    def __init__(self, spec: EpisodeSpec, silence_seconds: float, redacts_output: bool) -> None:
+        self.process = WorkerProcess(f"{__package__}.host", spec, redacts_output)
+        self.episodes, self.is_stuck = 0, False
+        self.failure: str | None = None
+        self.offer: Future[Offer] = Future()
+        self._waiting: dict[int, Future[Any]] = {}
+        self._lock = threading.Lock()
+        threading.Thread(target=self._listen, args=(silence_seconds,), daemon=True).start()
+
+    def ask(self, episode: int, method: str, argument: Any) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+        with self._lock:
+            if self.failure:
+                raise EpisodeError(self.failure)
+            self._waiting[episode] = outcome
+        with suppress(OSError):  # The listener finds that it has ended.
+            self.process.connection.send((episode, method, argument))
+        return outcome
+
+    def _listen(self, silence_seconds: float) -> None:
+        try:
+            self.offer.set_result(self.process.greeting())
+        except InputError as error:
+            self.offer.set_exception(error)
+            return
+        try:
+            self._relay(silence_seconds)
+            self.process.kill()
+            failure = (
+                f"The environment held its whole process up for {silence_seconds:g} s, and was "
+                "ended. Does an async function block, instead of awaiting?"
+            )
+        except (EOFError, OSError):
+            failure = f"The environment ended its process (exit code {self.process.kill()})."
+        with self._lock:
+            self.failure = failure
+        for outcome in self._waiting.values():
+            outcome.set_result(EpisodeError(failure))
+
+    def _relay(self, silence_seconds: float) -> None:
+        """Polls are counted, not timed, so that a suspended machine is not taken for a hang."""
+        connection = self.process.connection
+        while any(
+            connection.poll(POLL_SECONDS) for _ in range(int(silence_seconds / POLL_SECONDS))
+        ):
+            episode, result = connection.recv()
+            if episode is None:
+                self.is_stuck |= result
+            else:
+                self._waiting.pop(episode).set_result(result)

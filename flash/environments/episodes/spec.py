@@ -1,0 +1,70 @@
+"""Tells from a config, without running the user's code, whether rollouts are episodes."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash.config.paths import environment_file
+from flash.config.rules import reward_of
+from flash.config.schema import Algorithm, RunConfig
+from flash.config.tools import ToolsConfig
+from flash.errors import InputError
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    environment: tuple[Path, str] | None
+    """The file and name of an Environment class. Without one, the run's reward scores the end."""
+    tools: ToolsConfig
+    timeout_seconds: float
+    """For each of the environment's own methods."""
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self.environment)) if self.environment else "tools"
+
+
+def episode_spec(algorithm: Algorithm, config: RunConfig) -> EpisodeSpec | None:
+    if algorithm == "sft":
+        return None
+    named = environment_file(config) if reward_of(algorithm, config) else None
+    found = _environment_class(*named) if named else None
+    if found is None and not (config.tools.functions or config.tools.mcp):
+        return None
+    return EpisodeSpec(found, config.tools, config.reward.timeout_seconds)
+
+
+def _environment_class(file: Path, name: str | None) -> tuple[Path, str] | None:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None  # Loading it as a reward gives the error.
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    if name:
+        is_derived = any(node.name == name and node.bases for node in classes)
+        return (file, name) if is_derived else None
+    family, parents = _names_of_environment(tree), set()
+    for node in classes:
+        if bases := family.intersection(map(ast.unparse, node.bases)):
+            family.add(node.name)
+            parents |= bases
+    leaves = [node.name for node in classes if node.name in family - parents]
+    if len(leaves) > 1:
+        raise InputError(
+            f"{file}: has several environments: {', '.join(leaves)}. "
+            f"Choose one as {file.name}:NAME."
+        )
+    return (file, leaves[0]) if leaves else None
+
+
+def _names_of_environment(tree: ast.Module) -> set[str]:
+    """Other libraries have a class of that name too."""
+    names = {"flash.Environment", "flash.environments.Environment"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "flash":
+            for alias in node.names:
+                own = {"Environment": alias.asname or "Environment", "*": "Environment"}
+                names.add(own.get(alias.name, f"{alias.asname or alias.name}.Environment"))
+        elif isinstance(node, ast.Import):
+            ours = (alias for alias in node.names if alias.name.split(".")[0] == "flash")
+            names |= {f"{alias.asname}.Environment" for alias in ours if alias.asname}
+    return names

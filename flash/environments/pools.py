@@ -1,0 +1,33 @@
+"""Starts the worker processes that a config's reward, environment and tools need."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from flash.config.rules import reward_of
+from flash.config.schema import Algorithm, RunConfig
+from flash.environments.episodes.pool import EpisodePool
+from flash.environments.episodes.spec import episode_spec
+from flash.environments.pool import RewardPool
+
+
+@dataclass(frozen=True)
+class Pools:
+    environments: EpisodePool | None
+    rewards: RewardPool | None
+    """None where an Environment class scores its own episodes."""
+
+
+@contextmanager
+def start_pools(
+    algorithm: Algorithm, config: RunConfig, workers: int, redacts_output: bool = True
+) -> Iterator[Pools]:
+    episodes, reward = episode_spec(algorithm, config), reward_of(algorithm, config)
+    with ExitStack() as stack:
+        environments = rewards = None
+        if episodes:
+            environments = stack.enter_context(EpisodePool(episodes, workers, redacts_output))
+        if reward and not (episodes and episodes.environment):
+            limit = config.reward.timeout_seconds
+            rewards = stack.enter_context(RewardPool(reward, workers, limit, redacts_output))
+        yield Pools(environments, rewards)

@@ -9,6 +9,9 @@ from flash.errors import FlashError, InputError, RunError
 if TYPE_CHECKING:
     from flash.api import Evaluation, Plan, Run, plan, report, train
 
+from flash.environments import Environment, tool
+
+__all__ = ["Environment", "tool"]
 __version__ = "0.1.0"
 __all__ = [
     "Evaluation",

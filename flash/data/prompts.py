@@ -12,6 +12,22 @@ def message_text(message: Message) -> str:
     return str(content)
 
 
+def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def shows_images(messages: list[Message]) -> bool:
+    """Content is text, except in a turn with images, where it is text and image parts."""
+    for message in messages:
+        if isinstance(parts := message.get("content"), list) and any(map(_is_image, parts)):
+            return True
+    return False
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image"
+
+
 def without_answer(messages: list[Message]) -> list[Message]:
     """Closing assistant turns are the reference answer, which a prompt must not show."""
     end = len(messages)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, SupportsFloat
 from flash.config.reward_parts import FunctionPart
 from flash.data.cells import is_empty, unpacked
 from flash.data.formats import PROMPT_COLUMNS
+from flash.data.images import open_images
 from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.data.turns import holds_turns, spells_turns
@@ -24,7 +25,8 @@ from flash.environments.scores import (
 )
 from flash.errors import InputError, count, suggest
 
-PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example")
+PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example", "images")
+_TELLING_NATIVE = ("prompt", "messages", "example")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TELLING = {
     "trl": ("completions", "completion_ids", "prompts"),
@@ -94,7 +96,7 @@ class UserFunction(Scorer):
     def _recognise(self) -> tuple[str, list[str]]:
         """The style, and the arguments that tell it."""
         if "completion" not in self._named:
-            names_native = any(name in self._named for name in PROVIDED_ARGUMENTS)
+            names_native = any(name in self._named for name in _TELLING_NATIVE)
             for style, telling in _TELLING.items():
                 found = [name for name in telling if name in self._named]
                 required = [name for name in found if name in self._required]
@@ -102,16 +104,23 @@ class UserFunction(Scorer):
                     return style, required or found
         return "native", []
 
-    def _call_native(self, example: Example, completion: Completion) -> Any:
+    def bound(self, example: Example, completion: Completion) -> Callable[[], Any]:
+        """The call that Flash's own style makes."""
         row = deepcopy(example.row)
         asked = [message for message in example.messages if message["role"] == "user"]
-        provided = {
+        provided: dict[str, Any] = {
             "completion": completion.text,
             "prompt": message_text((asked or example.messages)[-1]),
             "messages": deepcopy([*example.messages, *completion.messages]),
             "example": row,
         }
-        return self._call(row | provided)
+        # Only when named, since opening them takes time. A column may have that name too.
+        if "images" in self._named and (example.images or not row.get("images")):
+            provided["images"] = open_images(example.images)
+        return self._bind(row | provided)
+
+    def _call_native(self, example: Example, completion: Completion) -> Any:
+        return self.bound(example, completion)()
 
     def _call_trl(
         self,
@@ -144,6 +153,9 @@ class UserFunction(Scorer):
             raise
 
     def _call(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Any:
+        return self._bind(offered, if_named)()
+
+    def _bind(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Callable[[], Any]:
         named = {name: deepcopy(if_named[name]) for name in self._named if name in if_named}
         named |= offered | self._kwargs
         positional = [
@@ -153,7 +165,11 @@ class UserFunction(Scorer):
         ]
         if not self._takes_any:
             named = {name: value for name, value in named.items() if name in self._named}
-        return self._function(*positional, **named)
+        return partial(self._function, *positional, **named)
+
+
+def in_native_style(method: Callable[..., Any]) -> UserFunction:
+    return UserFunction(method, FunctionPart(use=str(method), style="native"), None)
 
 
 def native_score(result: Any) -> Score:

@@ -1,6 +1,6 @@
 """What the loop asks of a backend, and the plain data that passes between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from flash.config.schema import RolloutConfig
+from flash.data.images import Image
 from flash.teachers.scoring import Teacher
 from flash.teachers.translation import Signal
 
@@ -59,6 +60,9 @@ class TrainSequence:
     advantage: float = 0.0
     sampler_logprobs: np.ndarray | None = None
     teacher: Signal | None = None
+    images: tuple[Image, ...] = ()
+    fresh: np.ndarray | None = None
+    """In a run ahead, which of the trained tokens the current weights sampled."""
 
 
 Finished = Callable[[int, Generated], None]
@@ -66,13 +70,36 @@ Finished = Callable[[int, Generated], None]
 
 class Sampler(Protocol):
     def generate(
-        self, prompts: list[list[int]], sampling: Sampling, finished: Finished | None = None
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         """One completion for each prompt, in order, from the current adapter.
 
         One that was lost or aborted has no tokens. `finished` may be told of a completion as soon
         as it ends, by its prompt's index, even twice. What is returned is what counts.
         """
+
+
+class Stream(Protocol):
+    """A sampler that takes requests at any time, for episodes."""
+
+    gathering_seconds: float
+    """How long it pays to wait for further requests before `advance`."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def submit(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...]) -> str:
+        """Returns the request's name."""
+
+    def advance(self) -> list[tuple[str, Generated]]:
+        """Does some work, and returns the requests that ended. A lost one has no tokens."""
+
+    def interrupt(self) -> list[tuple[str, Generated]]:
+        """Ends the requests that the engine holds, with what they have, so weights may change."""
 
 
 class Trainer(Protocol):

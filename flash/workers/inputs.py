@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
@@ -12,6 +12,7 @@ from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
+from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
 from flash.models.files import has_weights, locate_model
@@ -74,7 +75,7 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     folder, warnings = locate_model(config.model), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import other_base_warnings, resolve_adapter
-    from flash.models.shape import build_skeleton, read_shape
+    from flash.models.shape import build_skeleton, read_image_shape, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
@@ -94,6 +95,8 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         warnings += data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
+    if episode_spec(algorithm, config):
+        longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
     if algorithm == "sft":
         sizes = (config.train.batch_size, 1, longest, 0)
     else:
@@ -111,6 +114,14 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         needs_distributions=needs_distributions(algorithm, config),
         mean_prompt_tokens=data.train.measures.tokens // data.train.measures.rows if data else None,
     )
+    if data and (image := data.largest_image):
+        shape = read_image_shape(skeleton, shape.name)
+        workload = replace(
+            workload,
+            has_images=True,
+            images_per_prompt=max(split.measures.most_images for split in data.splits),
+            image_tokens=len(image.expansion.tokens),
+        )
     check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
     if teacher and their_chat and chat and data:
         translator = teacher.translator(chat, ends, their_chat)

@@ -51,7 +51,7 @@ def verl_settings(
                 "nccl_timeout": NCCL_TIMEOUT_SECONDS,
                 "model": model,
                 "actor": actor,
-                "rollout": _rollout(plan),
+                "rollout": _rollout(config, plan),
             },
             "ray_kwargs.ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES}),
             **(_grpo(config) if algorithm == "grpo" else _opd(config)),
@@ -97,7 +97,7 @@ def _opd(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def _rollout(plan: Plan) -> dict[str, Any]:
+def _rollout(config: RunConfig, plan: Plan) -> dict[str, Any]:
     slots, context = plan["max_num_seqs"], plan["max_model_len"]
     return {
         "name": "vllm",
@@ -107,7 +107,7 @@ def _rollout(plan: Plan) -> dict[str, Any]:
         "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
         "cudagraph_capture_sizes": _graph_sizes(slots),
         "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
-        "engine_kwargs.vllm": New(_vllm_arguments(plan)),
+        "engine_kwargs.vllm": New(_vllm_arguments(config, plan)),
     }
 
 
@@ -117,7 +117,7 @@ def _graph_sizes(slots: int) -> list[int]:
     return sorted({size for size in sizes if size < slots} | {slots})
 
 
-def _vllm_arguments(plan: Plan) -> dict[str, Any]:
+def _vllm_arguments(config: RunConfig, plan: Plan) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         # One GPU needs no worker process beside the engine's own.
         "distributed_executor_backend": "uni" if plan["tensor_parallel_size"] == 1 else "mp",
@@ -125,8 +125,17 @@ def _vllm_arguments(plan: Plan) -> dict[str, Any]:
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     }
     if "vision_attention_backend" in plan.settings:
-        # Prompts are text, and the image cache does not survive a sleep.
-        arguments |= {"language_model_only": True, "mm_processor_cache_gb": 0}
+        # The image cache does not survive a sleep.
+        arguments["mm_processor_cache_gb"] = 0
+        if plan.images_per_prompt:
+            arguments |= {
+                "limit_mm_per_prompt": {"image": plan.images_per_prompt, "video": 0},
+                "mm_processor_kwargs": config.data.image_processor_kwargs,
+                # It would encode the largest images that the model takes, not the data's.
+                "skip_mm_profiling": True,
+            }
+        else:
+            arguments["language_model_only"] = True
         if plan["vision_attention_backend"] != "auto":
             arguments["mm_encoder_attn_backend"] = plan["vision_attention_backend"]
     return arguments

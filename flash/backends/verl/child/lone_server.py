@@ -2,13 +2,12 @@
 
 import argparse
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from omegaconf import DictConfig
 from verl.utils.device import set_expandable_segments
-from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import ModelRegistry
 from vllm.utils.torch_utils import set_random_seed
@@ -19,7 +18,9 @@ from vllm.v1.executor import Executor
 from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sampling_params
 from flash.backends.verl.child.strides import StridingScheduler, can_stride
 from flash.backends.verl.child.tuned_worker import TunedWorker
+from flash.backends.verl.child.vllm_images import EnginePrompts
 from flash.backends.verl.child.vllm_worker import lora_request
+from flash.data.images import Image
 from flash.errors import RunError
 from flash.models.merge import Weights
 from flash.runs.pulse import Pulse
@@ -63,6 +64,7 @@ class LoneServer(LoraServer):
         if scheduling.async_scheduling and scheduling.scheduler_cls is None:
             scheduling.scheduler_cls = StridingScheduler
         self.engine = LLMEngine(config, Executor.get_class(config), not args.disable_log_stats)
+        self._prompts = EnginePrompts(self.engine.renderer)
         vocab_size = len(self.model_config.tokenizer)
         self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
 
@@ -86,7 +88,7 @@ class LoneServer(LoraServer):
     def set_stride(self, tokens: int) -> None:
         """Where the engine cannot stride, it goes on a token at a time."""
         scheduler = self.engine.engine_core.engine_core.scheduler
-        worker = getattr(self.engine.model_executor, "driver_worker", None)
+        worker: Any = getattr(self.engine.model_executor, "driver_worker", None)
         is_ours = isinstance(getattr(worker, "worker", None), TunedWorker)
         if is_ours and isinstance(scheduler, StridingScheduler) and can_stride(worker.model_runner):
             scheduler.set_stride(tokens)
@@ -97,10 +99,14 @@ class LoneServer(LoraServer):
         sampling: Sampling,
         has_stopped: HasStopped,
         finished: Finished,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         self.reseed(sampling.seed)
         outputs = [Generated([], []) for _ in prompts]
-        places = {self.submit(p, sampling, has_stopped): i for i, p in enumerate(prompts)}
+        places = {
+            self.submit(prompt, sampling, has_stopped, images[index] if images else ()): index
+            for index, prompt in enumerate(prompts)
+        }
         while self.is_busy:
             for name, output in self.advance():
                 outputs[places[name]] = output
@@ -110,13 +116,20 @@ class LoneServer(LoraServer):
     def reseed(self, seed: int) -> None:
         set_random_seed(seed)
 
-    def submit(self, prompt: list[int], sampling: Sampling, has_stopped: HasStopped) -> str:
+    def submit(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        has_stopped: HasStopped,
+        images: tuple[Image, ...] = (),
+    ) -> str:
         if not (self.merges or self._adapter):
             raise RunError("vLLM holds no adapter, and would sample from the base model.")
+        self._pulse.again()
         self._requests += 1
         request: Any = self.engine.input_processor.process_inputs(
             str(self._requests),
-            tokens_input(prompt),
+            self._prompts.prompt(prompt, images),
             sampling_params(sampling),
             self.engine.get_supported_tasks(),
             lora_request=self._adapter,

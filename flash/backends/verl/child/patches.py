@@ -1,6 +1,7 @@
 """Every change to another library's behaviour that no extension point allows."""
 
 import inspect
+from functools import cache
 
 import ray
 import torch
@@ -36,6 +37,18 @@ def widen_logprob_kernel() -> None:
         return target_logprobs(logits, token_ids.flatten().long(), logits.shape[1])[0][:, None]
 
     logprob.compute_token_logprobs = compute
+
+
+@cache
+def count_whole_images() -> None:
+    """transformers counts an image that SmolVLM does not split as no tiles, where it makes one.
+    vLLM then hands the tower none of its pixels."""
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
+
+    own = Idefics3ProcessingInfo.get_num_patches
+    if "return num_patches" not in inspect.getsource(own):
+        raise _unexpected("This vLLM counts an image's tiles")
+    Idefics3ProcessingInfo.get_num_patches = lambda info, **size: max(1, own(info, **size))
 
 
 def _unexpected(who_does: str) -> RunError:

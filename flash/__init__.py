@@ -4,16 +4,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from flash.environments import Environment, tool
 from flash.errors import FlashError, InputError, RunError
 
 if TYPE_CHECKING:
     from flash.api import Evaluation, Plan, Run, plan, report, train
 
-from flash.environments import Environment, tool
-
-__all__ = ["Environment", "tool"]
 __version__ = "0.1.0"
 __all__ = [
+    "Environment",
     "Evaluation",
     "FlashError",
     "InputError",
@@ -22,6 +21,7 @@ __all__ = [
     "RunError",
     "plan",
     "report",
+    "tool",
     "train",
 ]
 

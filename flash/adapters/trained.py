@@ -20,6 +20,7 @@ from flash.runs.setup import read_object
 MODEL_KEYS = ("model", "trust_remote_code", "data.system_prompt", "data.chat_template_kwargs")
 SERVING_KEYS = (
     *MODEL_KEYS,
+    "data.image_processor_kwargs",
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.stop", "worker", "engine"),
 )
 _OF_THE_TRAINING_MACHINE = ("worker", "engine", "verl_overrides")

@@ -11,7 +11,7 @@ from flash.runs.samples import samples_at
 
 # One batch takes no more than this share, so that the page spans the run.
 FEWEST_BATCHES = 8
-_OF_THE_GROUP = ("row", "prompt", "images", "attempt", "group")
+_OF_THE_GROUP = ("row", "prompt", "images", "attempt", "group", "draw", "replaced")
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
 from flash.config.json_schema import json_schema
@@ -33,23 +31,20 @@ def test_shipped_configs_fit_the_schema(path):
     VALIDATOR.validate(Draft.read(path).given)
 
 
-@settings(max_examples=400)
-@given(
-    st.sampled_from([*KEYS, "train.stpes", "grpo", "extra"]),
-    st.sampled_from([-1, 0, 0.5, 16, 10**6, 2**31, True, "wandb", "auto", "", [], ["wandb"], {}]),
+@pytest.mark.parametrize(
+    "value", [-1, 0, 0.5, 16, 10**6, 2**31, True, "wandb", "auto", "", [], ["wandb"], {}], ids=repr
 )
-def test_the_schema_agrees_with_the_loader(key, value):
-    draft = Draft.read(None).set(
-        {"model": "m", "data.train": "t", "lora": None, key: value}, "test"
-    )
-    try:
-        parsed = draft.parsed("grpo")
-    except InputError:
-        assert not VALIDATOR.is_valid(draft.given)
-    else:
-        # The loader also takes 0 for false, which an editor need not encourage.
-        is_flag = value == 0 and "bool" in str(KEYS[key].annotation) if key in KEYS else False
-        assert parsed and (VALIDATOR.is_valid(draft.given) or is_flag)
+def test_the_schema_agrees_with_the_loader_on_every_key(value):
+    least = Draft.read(None).set({"model": "m", "data.train": "t", "lora": None}, "test")
+    for key in [*KEYS, "train.stpes", "grpo", "extra"]:
+        draft = least.set({key: value}, "test")
+        try:
+            is_loaded = bool(draft.parsed("grpo"))
+        except InputError:
+            is_loaded = False
+        # The loader takes 0 for false and true for 1, which an editor need not encourage.
+        if not (is_loaded and value in (0, 1)):
+            assert VALIDATOR.is_valid(draft.given) == is_loaded, key
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,28 @@ def test_a_task_that_makes_its_own_rows_is_scored_on_the_held_out_ones(project, 
     assert result.baseline.mean == pytest.approx(run.metrics("eval")[0]["eval_loss"], rel=0.1)
 
 
+ECHO = """
+import flash
+
+class Echo(flash.Environment):
+    def reply(self):
+        return "again"
+
+    def score(self, messages):
+        return sum(m["content"].count("F") for m in messages if m["role"] == "assistant")
+"""
+
+
+@here
+def test_episodes_are_played_on_both_sides(run, project):
+    (project / "echo.py").write_text(ECHO)
+    limits = {"max_turns": 2, "max_turn_tokens": 3, "max_completion_tokens": 64}
+    result = run.evaluate({"environment": "echo.py", "rollout": limits, "eval.temperature": 0})
+    (episode,) = result.examples[0]["adapter"]
+    assert [turn["content"] for turn in episode["turns"]][:3] == ["FFF", "again", "FFF"]
+    assert (result.adapter.mean, result.verdict) == (6, "better")
+
+
 @here
 def test_a_warm_start_is_compared_with_the_base_or_with_its_start(run):
     start = run.evaluate(against="start", quiet=True)

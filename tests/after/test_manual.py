@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import openai
@@ -18,6 +19,7 @@ import pytest
 import flash as api
 from flash.cli import arguments
 from flash.config.schema import KEYS
+from flash.data.readers.sources import read_source
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -50,10 +52,22 @@ def stand_in(tmp_path_factory):
     return model
 
 
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("clone") / "examples"
+    return shutil.copytree(ROOT / "examples", copy, ignore=shutil.ignore_patterns("runs"))
+
+
+@cache
+def run_once(examples, *script):
+    """An example's script writes its data beside itself, for all its configs."""
+    subprocess.run([sys.executable, *script], check=True)
+
+
 @pytest.fixture
-def shell(tmp_path, monkeypatch, flash, children_here, stand_in):
+def shell(tmp_path, monkeypatch, flash, children_here, stand_in, examples):
     """Runs one line, in a copy of the clone's examples. Returns the result if it is Flash's."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("runs"))
+    (tmp_path / "examples").symlink_to(examples)
     monkeypatch.chdir(tmp_path)
     load_config, settings = arguments.load_config, dict(SHORT)
 
@@ -61,8 +75,11 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in):
         short = [f"{key}={value}" for key, value in settings.items() if key in KEYS]
         return load_config(algorithm, path, [*assignments, *short, *HERE])
 
-    def hub_values(name, subset, split):
+    def hub_values(name, subset, split, *_):
         return ({"question": f"{split}: {n} + 1?", "answer": f"#### {n + 1}"} for n in range(16))
+
+    def first_rows(*source):
+        return (islice(rows, 32) for rows in read_source(*source))
 
     def ask_and_stop(server):
         with openai.OpenAI(base_url=server.url, api_key="unused") as client:
@@ -71,6 +88,7 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in):
         assert reply.usage.completion_tokens
 
     monkeypatch.setattr(arguments, "load_config", load_short)
+    monkeypatch.setattr("flash.data.prepare.read_source", first_rows)
     monkeypatch.setattr("flash.models.files._download", lambda name, _: stand_in(name))
     monkeypatch.setattr("flash.data.readers.typed._hub_values", hub_values)
     monkeypatch.setattr("flash.adapters.serving.server.Server.wait", ask_and_stop)
@@ -86,7 +104,7 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in):
             case ["cd", folder]:
                 os.chdir(folder)
             case ["python", *rest]:
-                subprocess.run([sys.executable, *rest], check=True)
+                run_once(examples, *rest)
             case ["make", *rest]:
                 subprocess.run(
                     ["make", "--dry-run", *rest], cwd=ROOT, check=True, capture_output=True
@@ -121,6 +139,8 @@ def test_a_pages_commands_work_in_order(shell, page):
     for words in found:
         if any(word.startswith("examples/") for word in words):
             os.chdir(clone)
+        if page != "README.md" and words[:2] == ["flash", "serve"]:
+            continue  # A server takes seconds to start, and the README's is the same.
         result = shell(words)
         assert is_fine(result), f"{shlex.join(words)}\n{result.err}"
 

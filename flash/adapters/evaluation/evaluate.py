@@ -22,9 +22,10 @@ from flash.runs.standby import Launch, standing_by
 from flash.runs.supervisor import Observer
 from flash.training.job import job_file
 from flash.training.loop import copy_adapter
-from flash.workers.inputs import check_reward, reward_pool, scratch_folder
+from flash.workers.inputs import scratch_folder
 from flash.workers.local import make_job
 from flash.workers.planning import PlannedRun, choose_machine, plan_run
+from flash.workers.trials import check_pools, trial_pools
 
 
 def evaluate(request: Request, observe: Observer) -> Record:
@@ -82,10 +83,9 @@ def _launch(loaded: LoadedConfig, scratch: Path) -> Launch:
 
 
 def _plan(loaded: LoadedConfig, scratch: Path) -> PlannedRun:
-    with reward_pool(loaded) as rewards:
+    with trial_pools(loaded) as pools:
         planned = plan_run(loaded, scratch, will_train=True)
-        if rewards and planned.inputs.data:
-            check_reward(rewards, planned.inputs.data)
+        check_pools(pools, loaded, planned.inputs)
     return planned
 
 

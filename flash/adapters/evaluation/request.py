@@ -19,13 +19,14 @@ from flash.redact import MARK, keep_secret
 
 EVALUATION_KEYS = (
     *("model", "trust_remote_code", "environment", "data", "rollout", "eval", "reward", "teacher"),
-    *("train.seed", "train.max_tokens", "supervisor", "worker", "engine", "verl_overrides"),
+    *("tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
+    "verl_overrides",
 )
 _PLANNED_AS: dict[Measure, Algorithm] = {"reward": "grpo", "loss": "sft", "teacher_kl": "opd"}
 _UNUSED: dict[Measure, tuple[str, ...]] = {
     "reward": ("teacher",),
-    "teacher_kl": ("environment", "reward"),
-    "loss": ("environment", "reward", "teacher", "rollout", "worker"),
+    "teacher_kl": (),
+    "loss": ("environment", "reward", "tools", "teacher", "rollout", "worker"),
 }
 _OF_TRAINING = ("lora", "train", "grpo", "opd", "eval", "output", "tracking")
 
@@ -83,6 +84,7 @@ class Request:
             # The engine is as wide as a step was, and a single row is enough to fill it.
             width = max(2, config.rollout.prompts_per_step * config.rollout.group_size)
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
+            values["rollout.run_ahead"] = 0
         for variable in secret_variables(config):
             keep_secret(variable)
         if self.measure == "teacher_kl" and MARK in (config.teacher.url or ""):

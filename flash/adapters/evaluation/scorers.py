@@ -7,43 +7,33 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from flash.adapters.evaluation.trial import Trial
-from flash.config.rules import reward_of
 from flash.data.chat import Chat
 from flash.data.prompts import message_text
 from flash.data.store import Example
-from flash.environments.pool import RewardPool
 from flash.errors import RunError
 from flash.models.tokenizer import load_chat
 from flash.runs.jsonl import Record
-from flash.runs.pulse import Pulse
 from flash.teachers.scoring import Teacher
 from flash.teachers.translation import Translator
-from flash.training.algorithms import connect_teacher
-from flash.training.backend import Sampler, Sampling, SftBackend
+from flash.training.algorithms import connect_teacher, open_pools, open_roller
+from flash.training.backend import Sampling, SftBackend
 from flash.training.job import Job
-from flash.training.rollouts import Roller, Rollout
+from flash.training.scored import Rollout
 from flash.training.sft import sft_batch
+from flash.training.teaching import ask_teacher, divergence
 
 Scorer = Callable[[list[Example], int], list[Record]]
 """Takes examples and the number of the first, which seeds them. Gives each one's `samples`."""
 
 
-def make_roller(job: Job, trial: Trial, sampler: Sampler, chat: Chat, stack: ExitStack) -> Roller:
-    config, rewards = job.config, None
-    if spec := reward_of(job.algorithm, config):
-        limits = (job.plan["agent_loop_workers"], config.reward.timeout_seconds)
-        rewards = stack.enter_context(RewardPool(spec, *limits, redacts_output=False))
-        rewards.progress = trial.progress
-    return Roller(sampler, chat, rewards, config.rollout.max_retries, Pulse(job.run))
-
-
 def make_scorer(job: Job, trial: Trial, backend: Any, chat: Chat, stack: ExitStack) -> Scorer:
     if trial.measure == "loss":
         return lambda examples, _: [_loss(backend, chat, example) for example in examples]
-    roller, rate = make_roller(job, trial, backend, chat, stack), _rewards
+    pools = stack.enter_context(open_pools(job))
+    if pools.rewards:
+        pools.rewards.progress = trial.progress
+    roller, rate = stack.enter_context(open_roller(job, backend, chat, pools)), _rewards
     sampling = Sampling.of(job.config.rollout, job.end_tokens)
     sampling = replace(sampling, temperature=trial.temperature)
     if spec := job.teacher:
@@ -56,7 +46,7 @@ def make_scorer(job: Job, trial: Trial, backend: Any, chat: Chat, stack: ExitSta
     def score(examples: list[Example], first: int) -> list[Record]:
         seeded = sampling.reseeded(job.config.train.seed, "evaluation", first)
         rollouts = roller.roll(examples, trial.samples, seeded)
-        if not all(math.isfinite(sum(one.generated.logprobs)) for one in rollouts.flat):
+        if not all(math.isfinite(one.sampled_logprobs.sum()) for one in rollouts.flat):
             raise RunError("The model's probabilities are not finite. Try an earlier checkpoint.")
         values = iter(rate(rollouts.flat))
         return [
@@ -84,22 +74,8 @@ def _divergences(
     teacher: Teacher, translator: Translator, rollouts: list[Rollout]
 ) -> list[float | None]:
     """Each completion's reverse KL per token, as OPD estimates it."""
-    asked = {
-        index: translation
-        for index, one in enumerate(rollouts)
-        if (
-            translation := translator.translate(
-                one.example.tokens, one.example.messages, one.example.tools, one.generated.tokens
-            )
-        )
-    }
-    answers = teacher.score([each.request for each in asked.values()], 0) if asked else []
-    values: list[float | None] = [None] * len(rollouts)
-    for (index, translation), scored in zip(asked.items(), answers, strict=True):
-        if scored is not None and len((signal := translation.signal(scored)).span_logprobs):
-            own = np.array(rollouts[index].generated.logprobs)[signal.spans >= 0]
-            values[index] = float(own.sum() - signal.span_logprobs.sum(dtype=float)) / len(own)
-    return values
+    signals, _ = ask_teacher(teacher, translator, rollouts, 0)
+    return [total / n if n else None for total, n in map(divergence, rollouts, signals)]
 
 
 def _loss(backend: SftBackend, chat: Chat, example: Example) -> Record:

@@ -7,6 +7,7 @@ from typing import Any
 from flash.adapters.trained import Trained
 from flash.config.documents import dump_yaml
 from flash.config.schema import RunConfig
+from flash.config.tools import ToolsConfig
 from flash.errors import count
 from flash.redact import redact, redact_values
 from flash.runs.evaluations import read_evaluations
@@ -16,9 +17,10 @@ from flash.runs.setup import read_plan
 _METHODS = {"sft": "supervised fine-tuning", "grpo": "GRPO", "opd": "on-policy distillation"}
 _SECTIONS = {
     "sft": ("data", "lora", "train"),
-    "grpo": ("environment", "data", "lora", "train", "rollout", "grpo"),
-    "opd": ("environment", "teacher", "data", "lora", "train", "rollout", "opd"),
+    "grpo": ("environment", "tools", "data", "lora", "train", "rollout", "grpo"),
+    "opd": ("environment", "tools", "teacher", "data", "lora", "train", "rollout", "opd"),
 }
+_ADDRESSES = ("url", "mcp")
 _PROSE = ("system_prompt", "stop", "chat_template_kwargs", "pattern", "extract", "rubric")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#:@]|(?<![^\W_])_|_(?![^\W_])")
 _MEASURES = ("eval_reward", "eval_loss", "eval_teacher_kl")
@@ -130,7 +132,11 @@ def _data(trained: Trained) -> str:
 def _public_config(trained: Trained) -> Record:
     def public(value: Any) -> Any:
         if isinstance(value, dict):
-            kept = ((key, one) for key, one in value.items() if one is not None and key != "url")
+            kept = (
+                (key, one)
+                for key, one in value.items()
+                if one is not None and key not in _ADDRESSES
+            )
             return {key: one if key in _PROSE else public(one) for key, one in kept}
         if isinstance(value, list):
             return [public(one) for one in value]
@@ -138,6 +144,7 @@ def _public_config(trained: Trained) -> Record:
 
     values = trained.config.model_dump(mode="json")
     values["lora"]["init_from"] = _started_from(trained.config)
+    values["tools"] = values["tools"] if trained.config.tools != ToolsConfig() else None
     keys = [key for key in ("model", *_SECTIONS[trained.algorithm]) if values[key] is not None]
     return dict(redact_values({key: public(values[key]) for key in keys}))
 

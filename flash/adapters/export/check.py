@@ -66,7 +66,8 @@ class Check:
     def of_tokenizer(self, folder: Path) -> None:
         config = self._config
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-        own, exported = self._base.chat, Chat(loaded, config.data.chat_template_kwargs)
+        own = self._base.chat
+        exported = Chat(loaded, config.data.chat_template_kwargs, own.processor)
         for prompt in self._prompts:
             if _tokens(exported, prompt) != _tokens(own, prompt):
                 raise RunError(

@@ -1,6 +1,5 @@
 """Writes an adapter's or a merged model's files."""
 
-import copy
 import json
 import shutil
 from pathlib import Path
@@ -17,8 +16,10 @@ from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.models.merge import round_at_random
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
-_COMPANIONS = ("*process*config.json", "chat_template.json", "*.model", "*.tiktoken", "*.py")
-_NOTICES = ("LICENSE*", "NOTICE*")
+_COMPANIONS = (
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*_tokens*.json"),
+    *("chat_template.*", "*process*config.json", "*.py", "LICENSE*", "NOTICE*"),
+)
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
@@ -61,9 +62,13 @@ def write_merged(base: Base, config: RunConfig, folder: Path, dtype: torch.dtype
 
 
 def write_tokenizer(base: Base, folder: Path) -> None:
-    for path in (path for names in _COMPANIONS + _NOTICES for path in base.folder.glob(names)):
+    """The base's own files, which older tools read too, and a processor's template survives."""
+    for path in (path for names in _COMPANIONS for path in base.folder.glob(names)):
         if path.is_file() and not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
-    tokenizer = copy.deepcopy(base.chat.tokenizer)
-    tokenizer.chat_template = base.missing_template or tokenizer.chat_template
-    tokenizer.save_pretrained(folder)
+    settings = folder / "tokenizer_config.json"
+    if not (settings.is_file() and b"tokenizer_class" in settings.read_bytes()):
+        # Only the model's config tells its class, and an adapter comes without that.
+        base.chat.tokenizer.save_pretrained(folder)
+    if template := base.missing_template:
+        (folder / "chat_template.jinja").write_text(template)

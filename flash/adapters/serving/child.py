@@ -35,6 +35,8 @@ def vllm_words(spec: ServerSpec) -> list[str]:
         "default_chat_template_kwargs": spec.config.data.chat_template_kwargs,
         "middleware": f"{Gate.__module__}.{Gate.__name__}",
     }
+    if spec.has_vision:
+        own["mm_processor_kwargs"] = spec.config.data.image_processor_kwargs
     if spec.template:
         own["chat_template"] = spec.template
     return [*as_words(spec.engine | own), *(spec.extra_words or [])]

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import HTTPException
 from jinja2 import TemplateError
 from peft.tuners.lora import LoraLayer
-from transformers import AutoProcessor, GenerationConfig
+from transformers import GenerationConfig
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.model_manager import ModelManager
@@ -32,7 +32,9 @@ def serve(spec: ServerSpec, listener: socket.socket) -> None:
 
 def build_app(spec: ServerSpec) -> Any:
     models, state = _Models(spec), _OneQueue()
-    chat = _ChatHandler(models, state, spec.config.data.chat_template_kwargs)
+    data = spec.config.data
+    for_images = {"processor_kwargs": data.image_processor_kwargs} if spec.has_vision else {}
+    chat = _ChatHandler(models, state, data.chat_template_kwargs | for_images)
     app = build_server(models, chat, _CompletionHandler(models, state), None, None, state)
     app.add_exception_handler(Refusal, lambda _, refusal: error_response(refusal))
     return Gate(app)
@@ -102,7 +104,7 @@ class _Checked:
             return await super().handle_request(body, request_id)  # type: ignore[misc]
         except HTTPException as error:
             raise Refusal(str(error.detail)) from None
-        except (TemplateError, ValueError, TypeError, KeyError) as error:
+        except (TemplateError, ValueError, TypeError, KeyError, OSError) as error:
             raise Refusal(f"The request cannot be put to the model: {first_line(error)}") from None
 
     def _build_generation_config(self, body: dict[str, Any], *arguments: Any, **named: Any) -> Any:
@@ -140,9 +142,8 @@ class _CompletionHandler(_Checked, CompletionHandler):
 
 
 def _processor(spec: ServerSpec) -> Any:
-    if spec.has_vision:
-        trusts = spec.config.trust_remote_code
-        return AutoProcessor.from_pretrained(spec.model_folder, trust_remote_code=trusts)
-    tokenizer = load_chat(spec.model_folder, spec.config).tokenizer
-    tokenizer.chat_template = spec.template or tokenizer.chat_template
-    return tokenizer
+    chat = load_chat(spec.model_folder, spec.config)
+    if chat.processor:
+        return chat.processor.loaded
+    chat.tokenizer.chat_template = spec.template or chat.tokenizer.chat_template
+    return chat.tokenizer

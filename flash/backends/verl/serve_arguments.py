@@ -36,6 +36,9 @@ def engine_arguments(
     }
     if settings["attention_backend"] != "auto":
         arguments["attention_backend"] = settings["attention_backend"]
+    if model.has_vision:
+        # Profiling would encode the largest images that the model takes, to size a pinned cache.
+        arguments |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": True}
     if model.has_vision and settings["vision_attention_backend"] != "auto":
         arguments["mm_encoder_attn_backend"] = settings["vision_attention_backend"]
     if model.is_hybrid and not has_flashinfer:

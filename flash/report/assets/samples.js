@@ -118,6 +118,7 @@ function groupCard(batch, group, pattern) {
     batchName(batch),
     lastPart(group.row),
     group.attempt > 1 && `attempt ${group.attempt}`,
+    group.replaced && "replaced, since its rewards were equal",
     group.images && count(group.images, "image"),
     rewards.length > 1 && `mean reward ${number(mean)}`,
   ];

@@ -165,7 +165,7 @@ def evaluate(
     examples: Annotated[int, typer.Option(min=0, help="Gains and losses to show, each.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Compare an adapter with its base model, on the same held-out rows and seeds."""
+    """Compare an adapter with its base model, on held-out rows."""
     from flash.adapters.evaluation.request import EVALUATION_KEYS, Options, Request
 
     options = Options(data, samples, against, measure, pass_mark)
@@ -191,7 +191,7 @@ def chat(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
 ) -> None:
-    """Talk to an adapter, with the system prompt and template that it was trained with."""
+    """Talk to an adapter, with training's system prompt and template."""
     from flash.adapters.trained import SERVING_KEYS
 
     trained = _trained(words, SERVING_KEYS)
@@ -213,7 +213,7 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The adapter's. Default: the run's.")] = None,
     vllm: Annotated[str, typer.Option(metavar="ARGS", help="More for vLLM's server.")] = "",
 ) -> None:
-    """Serve an adapter and its base model behind an OpenAI-compatible API."""
+    """Serve an adapter behind an OpenAI-compatible API."""
     from flash.adapters.trained import SERVING_KEYS
 
     trained = _trained(words, SERVING_KEYS)
@@ -240,7 +240,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Make the repository public.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write an adapter or a merged model, with its tokenizer and a model card, and check it."""
+    """Write a checked adapter or merged model, with its model card."""
     from flash.adapters.trained import MODEL_KEYS
 
     trained = _trained(words, MODEL_KEYS)
@@ -344,7 +344,7 @@ def runs_report(
     ] = 8.0,
     as_json: AsJson = False,
 ) -> None:
-    """Write one HTML file with a run's curves, plan, warnings and completions."""
+    """Write a run's curves, plan and completions as one HTML file."""
     from flash.cli.report import show_report
 
     show_report(names or [], to, samples_mb, as_json)

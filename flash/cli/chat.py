@@ -90,7 +90,9 @@ def _answer(sides: list[Conversation], text: str) -> None:
 
 
 def _side_by_side(sides: list[Conversation], text: str) -> None:
-    cells, columns = [Text() for _ in sides], Table(expand=True, box=None, pad_edge=False)
+    # An echoed ^C must not wrap the line, or the table would be drawn twice.
+    columns = Table(width=console.width - 3, box=None, pad_edge=False)
+    cells = [Text() for _ in sides]
     for side in sides:
         columns.add_column(side.model, ratio=1, overflow="fold")
     columns.add_row(*cells)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,9 +16,15 @@ from rich.console import Console
 
 from flash.redact import redact, redact_values
 
-# In a notebook, Rich would make each line an HTML block of its own.
+# In a notebook, Rich would make each line an HTML block, or draw bars that it cannot erase.
 _plain_console = partial(
-    Console, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+    Console,
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    force_jupyter=False,
+    force_terminal=False if "ipykernel" in sys.modules else None,
 )
 console, errors = _plain_console(), _plain_console(stderr=True)
 HEADLINES = {

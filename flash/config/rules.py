@@ -58,10 +58,7 @@ def secret_variables(config: RunConfig) -> list[str]:
 
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     """Warnings for keys that were set and will have no effect."""
-    defaults = RunConfig(model=config.model, data=config.data)
-    ignored = [
-        key for key in _IGNORED[algorithm] if attrgetter(key)(config) != attrgetter(key)(defaults)
-    ]
+    ignored = _changed(config, _IGNORED[algorithm])
     if "environment" in ignored and config.data.train.startswith(TASK_PREFIX):
         ignored.remove("environment")
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
@@ -70,6 +67,16 @@ def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     if any("\\n" in string for string in config.rollout.stop):
         warnings.append(r"""rollout.stop has a backslash and an n. A line break is ["\n"].""")
     return warnings
+
+
+def episode_keys(config: RunConfig) -> str:
+    """The keys that were set, of those that only episodes use."""
+    return ", ".join(_changed(config, ("rollout.max_turns", "rollout.max_turn_tokens", "tools")))
+
+
+def _changed(config: RunConfig, keys: tuple[str, ...]) -> list[str]:
+    defaults = RunConfig(model=config.model, data=config.data)
+    return [key for key in keys if attrgetter(key)(config) != attrgetter(key)(defaults)]
 
 
 def _grpo_rules(config: RunConfig) -> list[_Rule]:

@@ -86,7 +86,13 @@ class Guards:
             self._warn(
                 "truncated",
                 "Nearly every completion is cut off at the token limit. If answers need more "
-                "room, raise rollout.max_completion_tokens.",
+                "room, raise rollout.max_completion_tokens"
+                + (", or rollout.max_turn_tokens." if "turns" in line else "."),
+            )
+        if self._persists("tools", line.get("tool_errors", 0) > MOSTLY * line.get("tool_calls", 0)):
+            self._warn(
+                "tools",
+                "Nearly every tool call fails. 'flash runs samples' shows what the model is told.",
             )
         if line["grad_norm"] is None:
             self._warn("finite", f"Step {line['step']}'s gradient was not finite. Skipped.")

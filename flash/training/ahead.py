@@ -94,8 +94,5 @@ def _without(flights: Sequence[_Flight], others: Sequence[_Flight]) -> list[_Fli
 
 def _unused_draws(job: Job) -> Iterator[int]:
     """A resumed run plays again what was in flight, and nothing that was trained."""
-    used, per_step = set(), job.config.rollout.prompts_per_step
-    for _, line in backwards(job.run.samples_file):
-        if line["split"] == "train" and ("draw" in line or line["group"] < per_step):
-            used.add(line.get("draw", (line["step"] - 1) * per_step + line["group"]))
+    used = {line.get("draw") for _, line in backwards(job.run.samples_file)}
     return (draw for draw in count() if draw not in used)

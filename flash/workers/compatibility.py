@@ -12,7 +12,7 @@ from flash.workers.caution import NUMBER_FORMATS, changes
 from flash.workers.planning import PlannedRun
 from flash.workers.records import INPUTS_FILE, config_values, dotted, fingerprints
 
-_FREE_SECTIONS = ("engine.", "worker.", "supervisor.", "reward.", "teacher.")
+_FREE_SECTIONS = ("engine.", "worker.", "supervisor.", "reward.", "tools.", "teacher.")
 _FREE_KEYS = {
     *("train.steps", "train.epochs", "train.save_every", "train.keep_checkpoints"),
     *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),
@@ -66,6 +66,8 @@ class Earlier:
                 raise self._refuse(problem, f"Set {key} to the earlier one's folder")
         if before["environment"] != now["environment"]:
             warnings.append("The reward has changed, so earlier rewards may not be comparable.")
+        if before.get("tools", []) != now["tools"]:
+            warnings.append("The tools have changed, so earlier rewards may not be comparable.")
         changed = changes(self.plan, plan)
         return warnings + [
             f"engine.{name} was {changed[name]['from']}, and is now {changed[name]['to']}."

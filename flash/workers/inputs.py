@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.config.rules import idle_keys, needs_distributions, reward_of
+from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
@@ -97,6 +97,8 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
     if episode_spec(algorithm, config):
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
+    elif algorithm != "sft" and (idle := episode_keys(config)):
+        warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
     if algorithm == "sft":
         sizes = (config.train.batch_size, 1, longest, 0)
     else:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flash.config.documents import dump_yaml
-from flash.config.paths import part_file, split_environment
+from flash.config.paths import part_file, split_environment, tool_files
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import Part
 from flash.config.rules import reward_of
@@ -41,6 +41,7 @@ def fingerprints(job: Job) -> Record:
             "model": _weights(job.model_folder),
             "teacher.model": teacher,
             "environment": _reward(reward_of(job.algorithm, job.config)),
+            "tools": list(map(checksum, tool_files(job.config))),
         }
     )
     return prints

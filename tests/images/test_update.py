@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from PIL import Image
 
 from flash.backends.embedded.backend import EmbeddedBackend
 from flash.data.images import open_images
@@ -139,12 +140,14 @@ def test_a_prompt_is_shared_only_with_the_same_images_and_each_is_encoded_once(s
 def test_sft_learns_what_only_the_image_tells(start, project, image_rows):
     rows = [row | {"answer": letter} for row, letter in zip(image_rows, "AB", strict=False)]
     tiny.write_rows(project / "train.jsonl", rows)
+    for number, colour in enumerate(("red", "blue")):
+        Image.new("RGB", (16, 16), colour).save(project / f"{number}.png")
     job, backend = start("idefics3", algorithm="sft")
     first, second = batch = sft_batch(list(job.data.train.examples))
     swapped = [replace(first, images=second.images), replace(second, images=first.images)]
 
-    for _ in range(20):
-        backend.update([batch], 0.02)
+    for _ in range(40):
+        backend.update([batch], 0.01)
 
     assert backend.measure(batch)["loss"] < backend.measure(swapped)["loss"] - 0.5
 

@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from benchmarks/results/speed.json.
+"""Draws docs/speed.svg from benchmarks/results/speed*.json.
 
 python -m benchmarks.chart
 """
@@ -37,10 +37,15 @@ def bar(name: str, result: Record, scale: float, y: int) -> Iterator[str]:
     yield text(x + 8, y + 15, f"{result['step_seconds']:.2f} s")
 
 
-def draw(results: Record) -> str:
+def draw(results: Record, beside_verl: Record) -> str:
+    """Each panel is from one host."""
     shapes, y = [text(16, 26, f"Seconds a GRPO step, on one {results['gpu']}")], 40
-    for task, title in TITLES.items():
-        sides = {name: results[task][key] for key, name in SIDES.items() if key in results[task]}
+    panels = [(title, results[task]) for task, title in TITLES.items()]
+    panels += [
+        (f"{TITLES[t]}, on another host", beside_verl[t]) for t in TITLES if t in beside_verl
+    ]
+    for title, panel in panels:
+        sides = {name: panel[key] for key, name in SIDES.items() if key in panel}
         scale = LONGEST_BAR / max(result["step_seconds"] for result in sides.values())
         shapes.append(text(16, y + 20, title, 'font-weight="bold"'))
         for name, result in sides.items():
@@ -56,5 +61,6 @@ def draw(results: Record) -> str:
 
 
 if __name__ == "__main__":
-    measured = json.loads((ROOT / "benchmarks/results/speed.json").read_bytes())
-    (ROOT / "docs/speed.svg").write_text(draw(measured))
+    files = (ROOT / "benchmarks/results" / name for name in ("speed.json", "speed-verl.json"))
+    measured = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
+    (ROOT / "docs/speed.svg").write_text(draw(*measured))

@@ -57,6 +57,20 @@ def test_slots_follow_the_step(sequences, slots):
     assert plan(prompts=sequences, group=1)["max_num_seqs"] == slots
 
 
+@pytest.mark.parametrize(
+    "options, stride",
+    [
+        ({}, 8),
+        ({"model": "dense-4b"}, 1),
+        ({"merge_adapter": False}, 1),
+        ({"gpus": 2}, 1),
+        ({"model": "dense-4b", "decode_stride": 4}, 4),
+    ],
+)
+def test_only_a_small_merged_model_decodes_in_strides(options, stride):
+    assert plan(**options)["decode_stride"] == stride
+
+
 @pytest.mark.parametrize("prompts, group", [(0, 8), (-1, 8), (-2, -8)])
 def test_an_empty_step_is_an_error(prompts, group):
     with pytest.raises(InputError, match="empty"):

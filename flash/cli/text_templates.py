@@ -7,7 +7,7 @@ from typing import Any
 
 HELD_OUT_ROWS = 64
 TRAIN_ROWS = 512
-DEMONSTRATIONS = 128
+DEMONSTRATIONS = 256
 ITEMS = ("lamp", "kettle", "chair", "clock", "radio", "mirror", "basket", "pillow", "drum", "rope")
 Row = dict[str, Any]
 

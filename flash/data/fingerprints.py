@@ -12,8 +12,9 @@ from flash.data.prompts import Message, message_text, without_answer
 
 
 class Fingerprints:
-    def __init__(self, seed: int) -> None:
-        self._salt = seed.to_bytes(8)
+    def __init__(self, seed: int, rows_hold_state: bool = False) -> None:
+        """Where an environment starts from a row's other columns, they are part of its prompt."""
+        self._salt, self._rows_hold_state = seed.to_bytes(8), rows_hold_state
         self._prompts, self._wholes = array("Q"), array("Q")
 
     def add(
@@ -27,6 +28,8 @@ class Fingerprints:
         digest = blake2b(_spelt(prompt), digest_size=8, salt=self._salt)
         for image in images:
             digest.update(image.digest.encode())
+        if self._rows_hold_state:
+            digest.update(ascii(sorted(conversation.row.values.items())).encode())
         self._prompts.append(int.from_bytes(digest.digest()))
         digest.update(_spelt(messages[len(prompt) :]) + ascii(conversation.tools).encode())
         self._wholes.append(int.from_bytes(digest.digest()))

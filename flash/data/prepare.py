@@ -55,11 +55,16 @@ class PreparedData:
 
 
 def prepare_data(
-    config: RunConfig, chat: Chat, scratch: Path, algorithm: str = "grpo"
+    config: RunConfig,
+    chat: Chat,
+    scratch: Path,
+    algorithm: str = "grpo",
+    rows_hold_state: bool = False,
 ) -> PreparedData:
     """Whole conversations with their trained positions for "sft"; prompts for the others."""
     data = config.data
-    preparer = _Preparer(config, chat, algorithm == "sft", ImageEncoder(chat, scratch, algorithm))
+    images = ImageEncoder(chat, scratch, algorithm)
+    preparer = _Preparer(config, chat, algorithm == "sft", images, rows_hold_state)
     train, seen = preparer.read(scratch / "train", data.train, data.split, None)
     if chat.processor and not preparer.has_images:
         preparer.warnings += notices.unread_images(train.measures, config)
@@ -79,7 +84,15 @@ def prepare_data(
 
 
 class _Preparer:
-    def __init__(self, config: RunConfig, chat: Chat, is_sft: bool, images: ImageEncoder) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        chat: Chat,
+        is_sft: bool,
+        images: ImageEncoder,
+        rows_hold_state: bool,
+    ) -> None:
+        self._rows_hold_state = rows_hold_state
         self._config, self._is_sft, self._images = config, is_sft, images
         self._limit = config.train.max_tokens if is_sft else config.rollout.max_prompt_tokens
         self.encoder = Encoder(chat, self._limit)
@@ -90,7 +103,8 @@ class _Preparer:
         self, path: Path, source: str, split: str, max_rows: int | None, held_out: bool = False
     ) -> tuple[Split, Fingerprints]:
         data, log = self._config.data, ReadLog()
-        measures, seen = Measures(source, self._is_sft), Fingerprints(data.eval_seed)
+        measures = Measures(source, self._is_sft)
+        seen = Fingerprints(data.eval_seed, self._rows_hold_state)
         conversations = chain.from_iterable(
             read_conversations(rows, data, self._is_sft, folder)
             for rows, folder in zip(

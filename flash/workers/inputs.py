@@ -86,16 +86,19 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
     chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
     longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
+    episodes = episode_spec(algorithm, config)
     if will_run or has_tokenizer(folder):
         chat = load_chat(folder, config)
         vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
         ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
-        data = prepare_data(config, chat, scratch, algorithm)
+        data = prepare_data(
+            config, chat, scratch, algorithm, bool(episodes and episodes.environment)
+        )
         longest = max(split.measures.longest for split in data.splits)
         warnings += data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
-    if episode_spec(algorithm, config):
+    if episodes:
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
     elif algorithm != "sft" and (idle := episode_keys(config)):
         warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")

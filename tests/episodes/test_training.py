@@ -82,6 +82,17 @@ def test_a_faulty_environment_is_refused_before_training(flash, project, source,
     assert result.code == 2 and words in result.err and "Traceback" not in result.err
 
 
+@pytest.mark.parametrize("template", ["multi-turn", "tools"])
+def test_a_template_plays_without_a_warning_about_its_rows(flash, project, tiny_model, template):
+    assert flash("init", "task", "--template", template).code == 0
+    settings = (f"model={tiny_model}", "lora.init_from=null", "rollout.max_prompt_tokens=400")
+
+    result = flash("check", "grpo", "task/flash.yaml", *settings, "--episodes", "2")
+
+    assert result.code == 0 and "trained |" in result.out
+    assert "duplicate" not in result.err and "also in train" not in result.err
+
+
 def test_another_librarys_environment_class_leaves_a_reward_as_it_is(make_job, project):
     source = "from jinja2 import Environment\nclass Mine(Environment): pass\ndef reward(): return 1"
     (project / "environment.py").write_text(source)

@@ -2,5 +2,5 @@
 # answer is a coin toss: comparing the prices is left to GRPO.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: demonstrations.jsonl}
-train: {steps: 30, batch_size: 4, learning_rate: 1e-3}
+train: {steps: 24, batch_size: 16, learning_rate: 5e-4}
 output: runs/warm-start

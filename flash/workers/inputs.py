@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.config.rules import idle_keys, needs_distributions, reward_of
+from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
@@ -86,17 +86,22 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
     chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
     longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
+    episodes = episode_spec(algorithm, config)
     if will_run or has_tokenizer(folder):
         chat = load_chat(folder, config)
         vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
         ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
-        data = prepare_data(config, chat, scratch, algorithm)
+        data = prepare_data(
+            config, chat, scratch, algorithm, bool(episodes and episodes.environment)
+        )
         longest = max(split.measures.longest for split in data.splits)
         warnings += data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
-    if episode_spec(algorithm, config):
+    if episodes:
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
+    elif algorithm != "sft" and (idle := episode_keys(config)):
+        warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
     if algorithm == "sft":
         sizes = (config.train.batch_size, 1, longest, 0)
     else:

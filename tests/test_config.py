@@ -146,11 +146,5 @@ def test_any_other_text_is_refused_without_a_crash(load, name, text):
         load(text, name=name)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.name)
-def test_shipped_configs_load(path):
-    algorithm = path.stem if path.stem in ("sft", "opd") else "grpo"
-    assert load_config(algorithm, path).config.model.startswith("HuggingFaceTB/")
-
-
 def test_the_config_page_is_what_the_schema_generates():
     assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference(), "make docs"

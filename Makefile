@@ -30,6 +30,7 @@ lint: install .venv/.dev
 
 docs: install
 	$(BIN)/python -m flash.config.reference > docs/config.md
+	$(BIN)/flash schema > docs/config.schema.json
 
 pins: $(BIN)/uv
 	$(BIN)/uv lock --quiet

@@ -8,6 +8,7 @@ from flash.config.data import DataConfig
 from flash.config.fields import Float, Int, Section, Text, Texts
 from flash.config.reward import EnvironmentValue, RewardConfig
 from flash.config.tools import ToolsConfig
+from flash.config.tracking import TrackingConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
@@ -285,6 +286,7 @@ class RunConfig(Section):
     tools: ToolsConfig = ToolsConfig()
     eval: EvalConfig = EvalConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
+    tracking: TrackingConfig = TrackingConfig()
     worker: WorkerConfig = WorkerConfig()
     engine: EngineConfig = EngineConfig()
 

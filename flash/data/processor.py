@@ -39,6 +39,11 @@ class Processor:
         return hasattr(model, "get_image_features") and not masks
 
     @property
+    def loaded(self) -> Any:
+        """transformers' own."""
+        return _load(self)
+
+    @property
     def chat_template(self) -> Any:
         """The tokenizer's own may know nothing of images."""
         return _load(self).chat_template

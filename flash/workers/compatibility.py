@@ -12,7 +12,7 @@ from flash.workers.caution import NUMBER_FORMATS, changes
 from flash.workers.planning import PlannedRun
 from flash.workers.records import INPUTS_FILE, config_values, dotted, fingerprints
 
-_FREE_SECTIONS = ("engine.", "worker.", "supervisor.", "reward.", "tools.", "teacher.")
+_FREE_SECTIONS = ("engine.", "worker.", "supervisor.", "reward.", "tools.", "teacher.", "tracking.")
 _FREE_KEYS = {
     *("train.steps", "train.epochs", "train.save_every", "train.keep_checkpoints"),
     *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),

@@ -32,13 +32,13 @@ def fingerprints(job: Job) -> Record:
     teacher: int | str | None = None
     if job.teacher:
         is_local = job.teacher.shape is not None
-        teacher = _weights(job.teacher.folder) if is_local else job.config.teacher.model
+        teacher = weights_checksum(job.teacher.folder) if is_local else job.config.teacher.model
     prints: Record = redact_values(
         {
             "config": dotted(_resolved_values(job)),
             "data.train": _data(job.data.train),
             "data.eval": _data(job.data.eval),
-            "model": _weights(job.model_folder),
+            "model": weights_checksum(job.model_folder),
             "teacher.model": teacher,
             "environment": _reward(reward_of(job.algorithm, job.config)),
             "tools": list(map(checksum, tool_files(job.config))),
@@ -80,7 +80,7 @@ def _data(split: Split | None) -> Record | None:
     return {"rows": measures.rows, **sums}
 
 
-def _weights(folder: Path) -> int:
+def weights_checksum(folder: Path) -> int:
     """Pieces from all over the files, which tell two models apart without reading either whole."""
     value = 0
     for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):

@@ -12,6 +12,8 @@ MARK = "[redacted]"
 SHORTEST_SECRET = 8
 NAMED_SECRETS = "FLASH_SECRET_VARIABLES"
 """Lists further variables that hold secrets, separated by commas."""
+SHIPPED_ROOT = "FLASH_SHIPPED_ROOT"
+"""On a remote worker, the folder that stands for the root of the user's machine."""
 _SECRET_WORD = r"(?:token|secret|password|passwd|credentials?|(?:api|access|private)[_-]?key)"
 _SECRET_VARIABLE = re.compile(rf"(?:^|_)(?:{_SECRET_WORD}|key)$", re.IGNORECASE)
 _TOKEN_SHAPES = {
@@ -40,12 +42,19 @@ _PATTERNS = [
 
 
 def redact(text: str) -> str:
+    text = as_at_home(text)
     for secret in environment_secrets():
         text = text.replace(secret, MARK)
     for clue, pattern in _PATTERNS:
         if clue in text:
             text = pattern.sub(rf"\1{MARK}", text)
     return text
+
+
+def as_at_home(text: str) -> str:
+    """What a remote worker writes is read on the user's machine, and names the files there."""
+    root = os.environ.get(SHIPPED_ROOT)
+    return text.replace(f"{root}/", "/") if root else text
 
 
 def redact_values(value: Any) -> Any:
@@ -89,11 +98,15 @@ def keep_secret(variable: str | None) -> None:
         environment_secrets.cache_clear()
 
 
+def is_secret_name(variable: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(variable))
+
+
 @cache
 def environment_secrets() -> list[str]:
     named, forms = _named_secrets(), set()
     for name, value in os.environ.items():
-        if name in named or _SECRET_VARIABLE.search(name):
+        if name in named or is_secret_name(name):
             # Output is redacted line by line, and a URL holds a key in its quoted form.
             forms |= {value, *map(str.strip, value.splitlines())}
             if len(value) >= SHORTEST_SECRET:

@@ -9,6 +9,8 @@ from flash.runs.standby import Launch, dismiss_unless
 from flash.training.job import Job, job_file
 
 EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
+CLUSTER_VARIABLE = "FLASH_RAY_CLUSTER"
+"""On several nodes: the cluster's address, and the namespace and names of the GPUs reserved."""
 ENGINE_VENDOR = "flash"
 # The order of nvidia-smi, which the plan was made from. CUDA's own is fastest first.
 _CARD_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -33,6 +35,7 @@ def backend_launch(
     backend: str, algorithm: Algorithm, gpus: int, cpus: int, scratch: Path
 ) -> Launch:
     """Needs only what is known before the model and the data are read."""
+    spans_nodes = CLUSTER_VARIABLE in os.environ
     preload = "sft" if algorithm == "sft" else "ray" if gpus > 1 else "lone"
     arguments = [str(job_file(scratch)), preload]
     if backend == "embedded":
@@ -40,7 +43,10 @@ def backend_launch(
         defaults = _unless_set(_CARD_ORDER | {"OMP_NUM_THREADS": str(cpus)})
         return Launch([*python_module("flash.backends.embedded"), *arguments], defaults)
     command, environment = python_module("flash.backends.verl.child"), _verl_environment()
-    if algorithm == "sft" and gpus > 1:
+    if not spans_nodes:
+        # Ray's name for "listen on loopback only", on Linux too.
+        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if algorithm == "sft" and gpus > 1 and not spans_nodes:
         torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
         command = [*python_module("torch.distributed.run"), *torchrun, "--no-python", *command]
     return Launch([*command, *arguments], environment)
@@ -52,11 +58,13 @@ def _verl_environment() -> dict[str, str]:
         # vLLM's sleep allocator rejects it. The trainer turns it on for itself.
         options = os.environ[name].split(",")
         environment[name] = ",".join(o for o in options if "expandable_segments" not in o)
-    return environment | {
-        "VERL_ENGINE_VENDOR": ENGINE_VENDOR,
-        # Ray's name for "listen on loopback only", on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
+    return environment | {"VERL_ENGINE_VENDOR": ENGINE_VENDOR}
+
+
+def environment_for_every_node() -> dict[str, str]:
+    """A running cluster's workers inherit nothing from here. Ray lists these, so none is secret."""
+    names = {*_verl_environment(), EVENTS_VARIABLE, "VERL_USE_EXTERNAL_MODULES"}
+    return {name: os.environ[name] for name in names & os.environ.keys()}
 
 
 def _unless_set(defaults: dict[str, str]) -> dict[str, str]:

@@ -24,7 +24,8 @@ def load(
     name, assignments = leading_path(words, os.path.isfile)
     path = None if name is None else Path(name)
     loaded = load_config(cast(Algorithm, algorithm), path, assignments)
-    keep_secret(loaded.config.teacher.api_key_env)
+    for variable in (loaded.config.teacher.api_key_env, *loaded.config.worker.secrets):
+        keep_secret(variable)
     worker: dict[str, Any] = {} if gpu is None else {"worker.gpu": gpu, "worker.backend": "verl"}
     if gpus is not None:
         worker["worker.gpus"] = gpus

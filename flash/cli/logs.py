@@ -3,16 +3,16 @@
 import json
 import time
 
-from flash.cli.output import print_json, say
+from flash.cli.output import complain, print_json, say, warn
 from flash.redact import redact
-from flash.runs.catalog import find_run
 from flash.runs.jsonl import Follower
+from flash.workers.current import find_current_run
 
 POLL_SECONDS = 0.2
 
 
 def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) -> None:
-    run = find_run(name)
+    run = find_current_run(name, warn)
     log = Follower(run.log_file)
     if last is not None:
         log.skip(but=last)
@@ -23,15 +23,24 @@ def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) ->
         elif lines:
             say("\n".join(lines))
         return
-    is_running = True
-    while is_running:
-        # Asked before reading, so that the owner's last words are not missed.
-        is_running = run.is_owned()
-        for line in _texts(log, to_the_end=not is_running):
+
+    def show(to_the_end: bool = False) -> None:
+        for line in _texts(log, to_the_end):
             if as_json:
                 print(json.dumps({"line": redact(line)}), flush=True)
             else:
                 say(line)
+
+    if run.is_away():
+        from flash.workers.remote.tracking import Tracker
+
+        show()
+        Tracker(run).wait(complain, show)
+    is_running = True
+    while is_running:
+        # Asked before reading, so that the owner's last words are not missed.
+        is_running = run.is_owned()
+        show(to_the_end=not is_running)
         time.sleep(POLL_SECONDS * is_running)
 
 

@@ -1,27 +1,55 @@
 """`flash plan`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from flash.cli.output import print_json, say, table, warn
+from flash.cli.output import duration, print_json, say, table, warn
 from flash.config.load import LoadedConfig
 from flash.errors import count
 from flash.plan.settings import gib
 from flash.workers.inputs import scratch_folder
 from flash.workers.planning import PlannedRun, plan_run
 
+if TYPE_CHECKING:
+    from flash.workers.remote.rental import Rental
+
 
 def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
+    rental = None
     with scratch_folder() as scratch:
-        planned = plan_run(loaded, scratch, will_train=False)
+        if loaded.config.worker.place == "local":
+            planned = plan_run(loaded, scratch, will_train=False)
+        else:
+            from flash.workers.remote.preview import preview
+
+            seen = preview(loaded, scratch, will_train=False)
+            assert seen.planned
+            planned, rental = seen.planned, seen.rental
+            planned.warnings.extend(seen.warnings)
     if as_json:
-        print_json(planned.as_json())
+        print_json(planned.as_json() | {"rental": rental and rental.as_json()})
     else:
         print_plan(planned)
+    if rental and not as_json:
+        say()
+        print_rental(rental)
+
+
+def print_rental(rental: "Rental") -> None:
+    offer, worker = rental.offer, rental.planned.loaded.config.worker
+    say(
+        f"To rent: {worker.gpus} x {offer.gpu.name}{' on spot' * worker.spot}, listed at "
+        f"${offer.price:,.2f} an hour on {offer.cloud}"
+    )
+    say(f"Estimated time: {duration(rental.seconds)}. Estimated cost: ${rental.cost:,.2f}.", "bold")
+    if rental.max_seconds:
+        say(f"worker.max_cost stops it after {duration(rental.max_seconds)} on rented machines.")
 
 
 def print_headline(planned: PlannedRun) -> None:
     plan, inputs, load = planned.plan, planned.inputs, planned.inputs.workload
     place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan["device"]
+    place += f" in {planned.machine.nodes} nodes" * (planned.machine.nodes > 1)
     name = f"{planned.loaded.algorithm.upper()} of {inputs.shape.name}"
     if inputs.teacher:
         name += f" from {Path(planned.loaded.config.teacher.model or '').name}"

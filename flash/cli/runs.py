@@ -1,18 +1,35 @@
 """`flash runs`."""
 
+import time
 from datetime import datetime
 from pathlib import Path
 
-from flash.cli.output import HEADLINES, errors, number, print_json, say, short_path, table
+from flash.cli.output import (
+    HEADLINES,
+    complain,
+    duration,
+    errors,
+    number,
+    print_json,
+    say,
+    short_path,
+    table,
+    warn,
+)
 from flash.config import RUNS_FOLDER
-from flash.errors import InputError
-from flash.runs.catalog import find_run, find_running, list_runs, summarize
+from flash.errors import InputError, RunError
+from flash.runs.catalog import find_running, list_runs, summarize
+from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
+from flash.workers.current import bring_all_up_to_date, find_current_run
+
+_WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
 
 
 def show_runs(folder: Path | None, as_json: bool) -> None:
     if folder is not None and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that holds your runs.")
+    bring_all_up_to_date(folder or RUNS_FOLDER, warn)
     runs = list_runs(folder or RUNS_FOLDER)
     if as_json:
         print_json(runs)
@@ -23,7 +40,7 @@ def show_runs(folder: Path | None, as_json: bool) -> None:
 
 
 def show_run(name: str | None, as_json: bool) -> None:
-    run = summarize(find_run(name))
+    run = summarize(find_current_run(name, warn))
     if as_json:
         print_json(run)
         return
@@ -33,6 +50,10 @@ def show_run(name: str | None, as_json: bool) -> None:
         ("Started", _started(run)),
         ("Steps", f"{run['step']} of {run['steps']}"),
     ]
+    if ticket := run["remote"]:
+        place = ticket["address"] if ticket["kind"] == "ray" else "SkyPilot"
+        rows.append(("Worker", ", ".join(filter(None, [place, ticket["job"], ticket["note"]]))))
+        rows += [("Storage", ticket["storage"])] * bool(ticket["storage"])
     if last := run["last_step"]:
         rows.append(("Step time", f"{run['median_step_seconds']:.2f} s (median)"))
         metric, label = HEADLINES[run["algorithm"]]
@@ -51,15 +72,21 @@ def show_run(name: str | None, as_json: bool) -> None:
     if run.get("error"):
         kind = f" ({run['failure']})" if run.get("failure") else ""
         say(f"error{kind}: {run['error']}", "red")
+    # A job can end without touching the record, as when the worker refuses a resume.
+    said = ticket["ending"]["message"] if ticket and ticket["ending"] else ""
+    if said and not (run.get("error") and run["error"].partition("\n")[0][:40] in said):
+        say(f"the worker's last word: {said}", "red")
 
 
 def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
     from flash.runs.stopping import cancel
 
+    if name is None:
+        bring_all_up_to_date(RUNS_FOLDER, lambda _: None)
     run = find_running(name)
     if was_running := run.is_owned():
         with errors.status("stopping" if at_once else "saving, and then stopping"):
-            cancel(run, at_once)
+            (_cancel_remotely if run.is_away() else cancel)(run, at_once)
     summary = summarize(run)
     if as_json:
         print_json(summary)
@@ -68,6 +95,49 @@ def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
         say(f"Cancelled. To go on from step {saved}: flash runs resume {short_path(run.path)}")
     else:
         say(f"{summary['name']} is not running: its state is {summary['state']}.")
+
+
+def _cancel_remotely(run: RunDirectory, at_once: bool) -> None:
+    from flash.workers.remote.store import Unreachable
+    from flash.workers.remote.tracking import Tracker
+
+    tracker = Tracker(run)
+    try:
+        tracker.stop(at_once)
+    except Unreachable as error:
+        if not at_once:
+            advice = "If the worker is gone for good, --now gives the run up."
+            raise Unreachable(f"{error}\nThe run is not cancelled. {advice}") from None
+        tracker.abandon()
+        warn(f"{error}\nThe job {tracker.ticket.job} is given up here, but may still be running.")
+    tracker.wait(complain)
+
+
+def print_done(run: RunDirectory, started: float) -> None:
+    summary = summarize(run)
+    say(f"\nDone in {duration(time.monotonic() - started)}.", "bold green")
+    print_outcome(summary)
+    print_evaluations(summary)
+    say(f"Adapter: {short_path(run.adapter)}")
+
+
+def print_stopped(run: RunDirectory) -> None:
+    path, saved = short_path(run.path), max(run.checkpoint_steps(), default=0)
+    complain(
+        f"Cancelled. What was done so far is in {path}.\n"
+        f"To go on from step {saved}: flash runs resume {path}"
+    )
+
+
+def print_detached(run: RunDirectory) -> None:
+    path = short_path(run.path)
+    say(f"  flash runs logs {path} --follow\n  flash runs cancel {path}")
+
+
+def with_advice(error: RunError, run: RunDirectory) -> RunError:
+    if error.kind not in _WORTH_RESUMING:
+        return error
+    return RunError(f"{error}\nTo go on: flash runs resume {short_path(run.path)}", error.kind)
 
 
 def print_outcome(run: Record) -> None:

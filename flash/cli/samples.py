@@ -1,10 +1,11 @@
 """`flash runs samples`."""
 
-from flash.cli.output import number, print_json, quote_block, say
+from flash.cli.output import number, print_json, quote_block, say, warn
 from flash.errors import InputError, count
-from flash.runs.catalog import find_run, named_step
+from flash.runs.catalog import named_step
 from flash.runs.jsonl import Record
 from flash.runs.samples import read_samples
+from flash.workers.current import find_current_run
 
 SHOWN = 8
 
@@ -19,7 +20,7 @@ def show_samples(
 ) -> None:
     if split not in (None, "train", "eval"):
         raise InputError(f"--split is '{split}'. It should be train or eval.")
-    run = find_run(name)
+    run = find_current_run(name, warn)
     step = named_step(name, run) if step is None else step
     samples = read_samples(run, step, split, errors)
     if as_json:

@@ -2,23 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
 
 from flash.cli.detach import is_detached, leave_the_terminal
-from flash.cli.output import (
-    complain,
-    console,
-    duration,
-    print_json,
-    say,
-    short_path,
-    speak_aside,
-    warn,
-)
-from flash.cli.plan import print_headline, print_plan
+from flash.cli.output import console, print_json, say, short_path, speak_aside, warn
+from flash.cli.plan import print_headline, print_plan, show_plan
 from flash.cli.progress import Progress
-from flash.cli.runs import print_evaluations, print_outcome
+from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
 from flash.config.load import LoadedConfig
 from flash.errors import RunError
 from flash.redact import keep_secret
@@ -27,15 +20,25 @@ from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.supervisor import Observer
 from flash.training.job import Job
+from flash.workers.hosting import host_folder
 from flash.workers.inputs import check_reward, reward_pool, scratch_folder
 from flash.workers.local import backend_standing_by, execute, make_job
 from flash.workers.planning import PlannedRun, plan_run
 from flash.workers.resume import Resumption
 
-_WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
-
 
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
+    if loaded.config.worker.place == "local":
+        train_here(loaded, dry_run)
+    elif dry_run:
+        show_plan(loaded, as_json=False)
+    else:
+        from flash.cli.remote import train_remotely
+
+        train_remotely(loaded)
+
+
+def train_here(loaded: LoadedConfig, dry_run: bool = False) -> None:
     started = time.monotonic()
     with _planned(loaded, dry_run) as (planned, fetch):
         if dry_run:
@@ -52,13 +55,34 @@ def resume_training(
 ) -> None:
     started = time.monotonic()
     run.record()  # Another release's run is refused before anything is written into it.
-    with speak_aside() if as_json else nullcontext(), run.own():
-        resumption = Resumption(run, step, assignments)
-        if resumption.is_finished() or not _resume(resumption, started, as_json):
+    with speak_aside() if as_json else nullcontext():
+        with run.own():
+            resumption = Resumption(run, step, assignments)
+            if resumption.is_finished():
+                has_gone_on = False
+            elif resumption.loaded.config.worker.place == "local":
+                has_gone_on = _resume(resumption, started, as_json)
+            else:
+                from flash.cli.remote import resume_remotely
+
+                has_gone_on = resume_remotely(run, resumption, step)
+        if not has_gone_on:
             say(f"{run.path.name} has already finished.")
             say(f"To train on: flash runs resume {short_path(run.path)} {resumption.to_extend()}")
+        elif resumption.loaded.config.worker.place != "local":
+            from flash.cli.remote import follow
+
+            follow(run, started)
     if as_json:
         print_json(summarize(run))
+
+
+def resume_here(
+    run: RunDirectory, step: int | None, assignments: list[str], config_file: Path | None = None
+) -> None:
+    """On a remote worker, for which the config's `worker` means this machine."""
+    with run.own():
+        _resume(Resumption(run, step, assignments, config_file), time.monotonic(), as_json=False)
 
 
 def _resume(resumption: Resumption, started: float, as_json: bool) -> bool:
@@ -86,7 +110,7 @@ def _planned(
 
     keep_secret(loaded.config.teacher.api_key_env)
     with (
-        scratch_folder() as scratch,
+        _scratch(loaded) as scratch,
         nullcontext() if dry_run else backend_standing_by(loaded, scratch),
     ):
         with reward_pool(loaded) as rewards:
@@ -96,10 +120,15 @@ def _planned(
         yield planned, fetch
 
 
+def _scratch(loaded: LoadedConfig) -> AbstractContextManager[Path]:
+    if (folder := host_folder()) and loaded.config.worker.nodes > 1:
+        return nullcontext(Path(mkdtemp(dir=folder)))  # Every node has to see it.
+    return scratch_folder()
+
+
 def _watch(
     job: Job, work: Callable[[Observer], None], started: float, as_json: bool = False
 ) -> None:
-    path = short_path(job.run.path)
     try:
         if is_detached():
             work(partial(_detach_once_started, job.run, as_json))
@@ -107,30 +136,20 @@ def _watch(
             with Progress(job.algorithm, job.steps) as progress:
                 work(progress.observe)
     except KeyboardInterrupt:
-        saved = max(job.run.checkpoint_steps(), default=0)
-        complain(
-            f"Cancelled. What was done so far is in {path}.\n"
-            f"To go on from step {saved}: flash runs resume {path}"
-        )
+        print_stopped(job.run)
         raise
     except RunError as error:
-        if error.kind in _WORTH_RESUMING:
-            raise RunError(f"{error}\nTo go on: flash runs resume {path}", error.kind) from None
-        raise
-    summary = summarize(job.run)
-    say(f"\nDone in {duration(time.monotonic() - started)}.", "bold green")
-    print_outcome(summary)
-    print_evaluations(summary)
-    say(f"Adapter: {short_path(job.run.adapter)}")
+        # On a remote worker, the command that follows the run gives the advice.
+        raise (error if host_folder() else with_advice(error, job.run)) from None
+    print_done(job.run, started)
 
 
 def _detach_once_started(run: RunDirectory, as_json: bool, record: Record) -> None:
     if record["event"] == "warning":
         warn(record["message"])
     elif record["event"] == "started":
-        path = short_path(run.path)
-        say(f"Running in the background.\n  flash runs logs {path} --follow")
-        say(f"  flash runs cancel {path}")
+        say("Running in the background.")
+        print_detached(run)
         if as_json:
             print_json(summarize(run))
         leave_the_terminal()

@@ -86,7 +86,7 @@ def summarize(run: RunDirectory) -> Record:
     if missing := {"algorithm", "model", "backend", "steps", "created"} - record.keys():
         raise InputError(f"{run.record_file}: is damaged; it has no '{min(missing)}'.")
     steps = [line for line in metrics if "loss" in line]
-    events = Follower(run.events_file).read()
+    events, ticket = Follower(run.events_file).read(), run.ticket()
     return record | {
         "name": run.path.name,
         "path": str(run.path),
@@ -95,7 +95,10 @@ def summarize(run: RunDirectory) -> Record:
         "median_step_seconds": median(line["step_seconds"] for line in steps) if steps else None,
         "evaluations": [line for line in metrics if "loss" not in line],
         "warnings": list(dict.fromkeys(e["message"] for e in events if e["event"] == "warning")),
-        "checkpoints": run.checkpoint_steps(),
+        "checkpoints": ticket["checkpoints"]
+        if ticket and run.is_away()
+        else run.checkpoint_steps(),
         "adapter": str(run.adapter) if run.adapter.is_dir() else None,
         "log": str(run.log_file),
+        "remote": ticket,
     }

@@ -74,6 +74,11 @@ class RunDirectory:
     def pulse_file(self) -> Path:
         return self.path / "logs" / ".pulse"
 
+    @property
+    def ticket_file(self) -> Path:
+        """Says which remote worker has, or last had, the run."""
+        return self.path / "remote.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
@@ -124,7 +129,7 @@ class RunDirectory:
                     f"{self.path}: cannot be written ({error.strerror}). Copy it to a folder of "
                     "your own."
                 ) from None
-            if not locks.take(lock, READER_SECONDS):
+            if not locks.take(lock, READER_SECONDS) or self.is_away():
                 raise refusal or InputError(
                     f"{self.path} is running, and a run has one owner. Follow it with "
                     "'flash runs logs --follow', or stop it with 'flash runs cancel'."
@@ -140,7 +145,22 @@ class RunDirectory:
             yield
 
     def is_owned(self) -> bool:
-        return locks.is_taken(self.lock_file)
+        return locks.is_taken(self.lock_file) or self.is_away()
+
+    def ticket(self) -> Record | None:
+        try:
+            return dict(json.loads(self.ticket_file.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError):
+            raise InputError(
+                f"{self.ticket_file}: is damaged. Remove it to open the run as it is here."
+            ) from None
+
+    def is_away(self) -> bool:
+        """Whether a remote worker has the run, as far as is known here."""
+        ticket = self.ticket()
+        return ticket is not None and not ticket.get("ending")
 
     @contextmanager
     def hold_for_workers(self) -> Iterator[IO[bytes]]:
@@ -152,6 +172,9 @@ class RunDirectory:
     def record(self) -> Record:
         # Asked first, since the owner writes its last state just before it lets go.
         is_owned, record = self.is_owned(), self.written_record()
+        if self.is_away():
+            # Whatever the copy here says, the run is over only once its results are home.
+            return record | {"state": "running", "error": None, "failure": None}
         return record if is_owned else _without_its_owner(record)
 
     def written_record(self) -> Record:

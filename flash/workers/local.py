@@ -2,21 +2,25 @@
 
 import platform
 import shutil
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from flash import __version__
 from flash.backends.launch import backend_launch
+from flash.backends.verl.raw_overrides import RawOverrides
 from flash.config.load import LoadedConfig
 from flash.models.files import fetch_weights
+from flash.redact import as_at_home
 from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory, now
 from flash.runs.standby import standing_by
 from flash.runs.supervisor import Observer
 from flash.training.job import Job
 from flash.training.loop import copy_adapter
+from flash.workers.cards import own_cards
 from flash.workers.planning import PlannedRun, choose_machine
 from flash.workers.records import INPUTS_FILE, fingerprints, write_setup
 from flash.workers.recovery import Recovery
@@ -24,13 +28,21 @@ from flash.workers.recovery import Recovery
 PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
 
 
-def backend_standing_by(loaded: LoadedConfig, scratch: Path) -> AbstractContextManager[None]:
-    """The backend imports its libraries while this process reads the model and the data."""
+@contextmanager
+def backend_standing_by(loaded: LoadedConfig, scratch: Path) -> Iterator[None]:
+    """Takes the cards. The backend then imports its libraries while this process reads the model
+    and the data."""
     machine, uses_verl = choose_machine(loaded, will_train=True)
-    backend = "verl" if uses_verl else "embedded"
-    return standing_by(
-        backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)
-    )
+    if uses_verl and loaded.config.verl_overrides:
+        loaded = RawOverrides(loaded).mirrored_config()
+        machine, _ = choose_machine(loaded, will_train=True)
+    backend, worker = "verl" if uses_verl else "embedded", loaded.config.worker
+    needs_cards = uses_verl or (machine.gpu and loaded.config.engine.device in (None, "cuda"))
+    with (
+        own_cards(worker.gpus, worker.share_gpus) if needs_cards else nullcontext(),
+        standing_by(backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)),
+    ):
+        yield
 
 
 def make_job(planned: PlannedRun, scratch: Path) -> Job:
@@ -41,9 +53,11 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
     if inputs.workload.teacher and config.teacher.model:
         fetch_weights(config.teacher.model)
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
+    # The adapter records its base model by this name.
+    named = {"model": as_at_home(config.model), "output": str(run.path)}
     return Job(
         algorithm=planned.loaded.algorithm,
-        config=config.model_copy(update={"output": str(run.path)}),
+        config=config.model_copy(update=named),
         plan=planned.plan,
         overrides=planned.overrides,
         steps=inputs.steps,

@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,25 +14,41 @@ import psutil
 
 from flash.plan.facts import Machine
 from flash.plan.gpus import MIB, Gpu, lookup_gpu
+from flash.workers.hosting import hosting_nodes
 
 CGROUP = Path("/sys/fs/cgroup")
 _QUERY = "--query-gpu=index,uuid,name,memory.total,memory.used,compute_cap"
 
 
+@dataclass(frozen=True)
+class Card:
+    index: str
+    uuid: str
+    gpu: Gpu
+
+
 def this_machine(gpus: int = 1) -> Machine:
-    """Describes the tightest of the cards that a run would take."""
-    cards = local_gpus()[:gpus]
+    """Describes the tightest of the cards that a run would take.
+
+    Of several nodes, the one with the tightest card leads, and stands for all.
+    """
+    cards, nodes = local_gpus()[:gpus], hosting_nodes()
     return Machine(
         gpu=min(cards, key=lambda gpu: gpu.memory_bytes - gpu.used_bytes, default=None),
-        gpus=len(cards),
+        gpus=len(cards) * nodes,
         cpus=usable_cpus(),
         memory_bytes=usable_memory(),
         has_flashinfer=find_spec("flashinfer") is not None,
         has_mps=sys.platform == "darwin" and platform.machine() == "arm64",
+        nodes=nodes,
     )
 
 
 def local_gpus() -> list[Gpu]:
+    return [card.gpu for card in visible_cards()]
+
+
+def visible_cards() -> list[Card]:
     """The NVIDIA cards that CUDA_VISIBLE_DEVICES lets this process use, in its order."""
     try:
         command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
@@ -48,7 +65,7 @@ def local_gpus() -> list[Gpu]:
                 break  # As CUDA does.
             chosen.append(found[0])
         rows = chosen
-    return [_gpu(*row[2:]) for row in rows]
+    return [Card(row[0], row[1], _gpu(*row[2:])) for row in rows]
 
 
 def _gpu(name: str, total_mib: str, used_mib: str, capability: str) -> Gpu:

@@ -11,11 +11,14 @@ from flash.config.load import LoadedConfig
 from flash.errors import InputError, count
 from flash.plan.embedded import plan_embedded
 from flash.plan.facts import Machine
-from flash.plan.gpus import find_gpu
+from flash.plan.gpus import Gpu, find_gpu
 from flash.plan.settings import Plan
 from flash.plan.verl import plan_verl
+from flash.workers.hosting import host_folder
 from flash.workers.inputs import Inputs, placed_refusals, read_inputs
 from flash.workers.machine import this_machine
+
+_RENTAL_KEYS = ("image", "infra", "spot", "max_cost")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class PlannedRun:
             "algorithm": self.loaded.algorithm,
             "steps": inputs.steps,
             **self.plan.as_json(),
+            "nodes": self.machine.nodes,
             "overrides": self.overrides,
             "data": inputs.data.as_json() if inputs.data else None,
             "model": vars(inputs.shape),
@@ -49,7 +53,11 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
     if uses_verl and loaded.config.verl_overrides:
         loaded = raw.mirrored_config()
         machine, _ = choose_machine(loaded, will_train)
-    config, inputs = loaded.config, read_inputs(loaded, scratch, will_train)
+    return plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
+
+
+def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
+    config, raw = loaded.config, RawOverrides(loaded)
     with placed_refusals(loaded):
         planner = plan_verl if uses_verl else plan_embedded
         plan = planner(inputs.shape, inputs.workload, machine, config.engine)
@@ -63,6 +71,8 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
         overrides = raw.after(settings)
     elif config.verl_overrides:
         unused.append("verl_overrides")
+    if config.worker.place != "skypilot":
+        unused += [f"worker.{name}" for name in _RENTAL_KEYS if getattr(config.worker, name)]
     warnings = inputs.warnings + raw.warnings
     if unused:
         warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
@@ -73,13 +83,12 @@ def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, boo
     """The machine to plan for, and whether the backend is verl."""
     worker, refuse = loaded.config.worker, loaded.origins.refuse
     here = this_machine(worker.gpus)
-    if worker.gpu is not None and not (here.gpu and here.gpu.name == worker.gpu):
-        try:
-            named = find_gpu(worker.gpu)
-        except InputError as error:
-            raise refuse("worker.gpu", str(error)) from None
+    if will_train and worker.place != "local":
+        _check_hosted(loaded, here)
+    is_this_card = here.gpu and here.gpu.name == worker.gpu and here.nodes == worker.nodes
+    if not is_this_card and (named := named_gpu(loaded)):
         if not will_train:
-            return Machine(named, worker.gpus), True
+            return machine_of(named, loaded), True
         if here.gpu is None or here.gpu.key != named.key:
             raise refuse(
                 "worker.gpu",
@@ -87,7 +96,13 @@ def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, boo
                 f"{here.gpu.name if here.gpu else 'no NVIDIA GPU'}. Run Flash on that card's "
                 "machine, or set worker.gpu=null to train here.",
             )
-    if worker.gpus > max(1, here.gpus):
+    if worker.nodes > here.nodes:
+        raise refuse(
+            "worker.nodes",
+            f"worker.nodes is {worker.nodes}, which takes a Ray cluster. Set worker.address, or "
+            "plan for one with 'flash plan --gpu NAME'.",
+        )
+    if worker.gpus > max(1, here.gpus // here.nodes):
         raise refuse(
             "worker.gpus",
             f"worker.gpus is {worker.gpus}, but this machine has {count(here.gpus, 'NVIDIA GPU')}. "
@@ -106,3 +121,31 @@ def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, boo
             "pip install '.[gpu]' in Flash's folder, or set worker.backend=embedded."
         )
     return here, uses_verl
+
+
+def named_gpu(loaded: LoadedConfig) -> Gpu | None:
+    try:
+        return find_gpu(name) if (name := loaded.config.worker.named_gpu) else None
+    except InputError as error:
+        raise loaded.origins.refuse("worker.gpu", str(error)) from None
+
+
+def machine_of(gpu: Gpu | None, loaded: LoadedConfig) -> Machine:
+    """A machine elsewhere, of which only the card is known."""
+    worker = loaded.config.worker
+    return Machine(gpu, worker.gpus * worker.nodes, nodes=worker.nodes)
+
+
+def _check_hosted(loaded: LoadedConfig, here: Machine) -> None:
+    worker = loaded.config.worker
+    if host_folder() is None:
+        raise loaded.origins.refuse(
+            "worker.kind",
+            f"this run is meant for a {worker.place} worker. Start it with 'flash train', or set "
+            "worker.kind=local.",
+        )
+    if here.gpu is None and worker.backend != "embedded":
+        raise InputError(
+            "nvidia-smi finds no GPU on the worker. Check its driver, and that its container is "
+            "given the GPUs, or set worker.backend=embedded."
+        )

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from flash.config.documents import read_document
 from flash.config.load import LoadedConfig, load_config
 from flash.errors import InputError
 from flash.redact import MARK
@@ -17,14 +19,21 @@ from flash.workers.caution import changes
 from flash.workers.compatibility import Earlier
 from flash.workers.local import installed_versions
 from flash.workers.planning import PlannedRun
-from flash.workers.records import INPUTS_FILE, fingerprints, write_setup
+from flash.workers.records import INPUTS_FILE, dotted, fingerprints, write_setup
 from flash.workers.recovery import Recovery
 
 
 class Resumption:
     """Its caller owns the run. Nothing in the directory changes until every check has passed."""
 
-    def __init__(self, run: RunDirectory, step: int | None, assignments: Sequence[str]) -> None:
+    def __init__(
+        self,
+        run: RunDirectory,
+        step: int | None,
+        assignments: Sequence[str],
+        config_file: Path | None = None,
+    ) -> None:
+        """`config_file` takes the place of the run's own."""
         self._run, self._summary, self._earlier = run, summarize(run), Earlier(run)
         self._has_succeeded = self._summary["state"] == "succeeded" and run.adapter.is_dir()
         if step is not None and (problem := damage(run.checkpoint(step))):
@@ -34,7 +43,7 @@ class Resumption:
             )
         self._is_told_the_step = step is not None
         self.step = newest_whole(run)[0] if step is None else step
-        self.loaded = self._load(assignments)
+        self.loaded = self._load(assignments, config_file or run.config_file)
         self._earlier.check_config(self.loaded)
         self._warnings: list[str] = []
 
@@ -96,8 +105,8 @@ class Resumption:
         held_out = HeldOut(self.loaded.algorithm, self._run.metrics())
         return patience is not None and held_out.since_best >= patience
 
-    def _load(self, assignments: Sequence[str]) -> LoadedConfig:
-        run, written = self._run, self._earlier.written
+    def _load(self, assignments: Sequence[str], config_file: Path) -> LoadedConfig:
+        run, written = self._run, dotted(read_document(config_file).values)
         given = {assignment.partition("=")[0] for assignment in assignments}
         own = {"output": str(run.path)}
         if run.start_adapter.is_dir():
@@ -113,4 +122,4 @@ class Resumption:
         if "train.keep_checkpoints" not in written.keys() | given:
             own["train.keep_checkpoints"] = "0"  # As the release that started the run did.
         assignments = [*assignments, *(f"{key}={value}" for key, value in own.items())]
-        return load_config(self._summary["algorithm"], run.config_file, assignments)
+        return load_config(self._summary["algorithm"], config_file, assignments)

@@ -38,6 +38,7 @@ def _learner_mirrors(model: str, optim: str) -> dict[str, Mirror]:
         "trainer.save_freq": Mirror("train.save_every", {0: -1}),
         "trainer.test_freq": Mirror("train.eval_every", {0: -1}),
         "trainer.n_gpus_per_node": Mirror("worker.gpus"),
+        "trainer.nnodes": Mirror("worker.nodes"),
         f"{model}.trust_remote_code": Mirror("trust_remote_code"),
         f"{model}.lora_rank": Mirror("lora.rank"),
         f"{model}.lora_alpha": Mirror("lora.alpha"),

@@ -1,0 +1,65 @@
+"""`flash train` or `flash runs resume`, as a remote worker runs it for a job."""
+
+import json
+import os
+import threading
+from pathlib import Path
+
+from flash.cli.app import run_command
+from flash.cli.train import resume_here, train_here
+from flash.config.load import load_config
+from flash.errors import FlashError, RunError
+from flash.redact import keep_secret, redact
+from flash.runs.directory import RunDirectory
+from flash.workers.hosting import host_folder, shipped
+from flash.workers.records import dotted
+from flash.workers.remote.host import ENDING_FILE, ORDER_FILE
+from flash.workers.remote.order import CANCELLED, SECRET_CONFIG, Ending, Order
+
+
+def work(folder: Path, order: Order) -> None:
+    run, file = RunDirectory(shipped(folder, order.run)), folder / "config.json"
+    file.write_text(json.dumps(order.config, indent=2))
+    values = json.loads(os.environ.pop(SECRET_CONFIG, "{}"))
+    paths = dotted(order.config) | values
+    values |= {key: str(shipped(folder, paths[key])) for key in order.shipped_keys}
+    values.pop("output", None)
+    if run.start_adapter.is_dir():
+        values.pop("lora.init_from", None)
+    assignments = [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in values.items()]
+    keep_secret(paths["teacher.api_key_env"])
+    if not run.record_file.exists():
+        train_here(load_config(order.algorithm, file, [*assignments, f"output={run.path}"]))
+    elif len(run.record()["attempts"]) == order.attempts:
+        resume_here(run, order.step, assignments, file)
+    elif run.record()["state"] != "succeeded":
+        # An earlier machine began this job, and left its config in the run.
+        resume_here(run, None, assignments)
+
+
+def report(folder: Path) -> None:
+    ending = None
+    try:
+        work(folder, Order(**json.loads((folder / ORDER_FILE).read_bytes())))
+        ending = Ending(0)
+    except FlashError as error:
+        kind = error.kind if isinstance(error, RunError) else "bad_config"
+        ending = Ending(error.exit_code, redact(str(error)), kind)
+        raise
+    except KeyboardInterrupt:
+        ending = Ending(CANCELLED)
+        raise
+    finally:
+        if ending:
+            (folder / ENDING_FILE).write_text(json.dumps(vars(ending)))
+
+
+def _end_with_the_host() -> None:
+    # The host holds the other end of standard input, and never writes to it.
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_host, daemon=True).start()
+    run_command(lambda: report(host_folder() or Path()))

@@ -1,0 +1,128 @@
+"""`flash train` and `flash runs resume` for a remote worker: submits the job, and follows it."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from flash.cli.detach import is_detached
+from flash.cli.output import complain, say, short_path, warn
+from flash.cli.plan import print_headline, print_rental
+from flash.cli.progress import Progress
+from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
+from flash.config.load import LoadedConfig
+from flash.errors import InputError, RunError
+from flash.runs.catalog import summarize
+from flash.runs.directory import RunDirectory
+from flash.workers.inputs import scratch_folder
+from flash.workers.remote import dispatch
+from flash.workers.remote.order import CANCELLED, Ending
+from flash.workers.remote.preview import Preview, preview
+from flash.workers.remote.store import Unreachable
+from flash.workers.remote.tracking import News, Tracker
+from flash.workers.resume import Resumption
+
+
+class _LetGo(BaseException):
+    """This process is to end, and the run is not."""
+
+
+def train_remotely(loaded: LoadedConfig) -> None:
+    started = time.monotonic()
+    with _previewed(loaded) as seen:
+        _announce(seen)
+        run = dispatch.start(seen, say)
+    say(f"Run: {short_path(run.path)}")
+    try:
+        follow(run, started)
+    except InputError:
+        if not run.is_away():
+            dispatch.withdraw(run)
+        raise
+
+
+def resume_remotely(run: RunDirectory, resumption: Resumption, step: int | None) -> bool:
+    """Its caller owns the run. Returns whether there was anything to do."""
+    with _previewed(resumption.loaded, resumption.step) as seen:
+        if seen.inputs and resumption.is_finished(seen.inputs.steps):
+            return False
+        _announce(seen)
+        say(f"Resuming {short_path(run.path)} from step {resumption.step}")
+        dispatch.resume(run, seen, step, say)
+    return True
+
+
+def follow(run: RunDirectory, started: float) -> None:
+    tracker = Tracker(run)
+    try:
+        ending = _first_news(tracker) if is_detached() else _watch(run, tracker)
+    except (Unreachable, _LetGo) as error:
+        complain(f"{error}\nFlash has stopped following the run, which goes on.".lstrip())
+        print_detached(run)
+        raise typer.Exit(1 if isinstance(error, Unreachable) else CANCELLED) from None
+    if ending is None:
+        say("Running on the worker.")
+        print_detached(run)
+    elif ending.code == 0:
+        print_done(run, started)
+    elif ending.code == CANCELLED:
+        print_stopped(run)
+        raise KeyboardInterrupt
+    elif ending.code == InputError.exit_code:
+        raise InputError(ending.message)
+    else:
+        raise with_advice(RunError(ending.message, ending.kind), run)
+
+
+@contextmanager
+def _previewed(loaded: LoadedConfig, steps_done: int = 0) -> Iterator[Preview]:
+    dispatch.check_worker(loaded)
+    with scratch_folder() as scratch:
+        yield preview(loaded, scratch, will_train=True, steps_done=steps_done)
+
+
+def _announce(seen: Preview) -> None:
+    if seen.planned:
+        print_headline(seen.planned)
+    for warning in seen.warnings:
+        warn(warning)
+    if seen.rental:
+        print_rental(seen.rental)
+        seen.rental.check_cap()
+    else:
+        say(f"Worker: the Ray cluster at {seen.loaded.config.worker.address}")
+
+
+def _first_news(tracker: Tracker) -> Ending | None:
+    # A cluster has by now said whether it can meet the request. A rented machine takes minutes.
+    return tracker.refresh() if tracker.ticket.kind == "ray" else None
+
+
+def _watch(run: RunDirectory, tracker: Tracker) -> Ending:
+    """Ctrl-C cancels, as it does here. A closed terminal or a shutdown does not."""
+
+    def let_go(*_: object) -> None:
+        raise _LetGo
+
+    summary, news, interrupts = summarize(run), News(run), 0
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, let_go) for number in numbers}
+    try:
+        with Progress(summary["algorithm"], summary["steps"]) as progress:
+            while True:
+                try:
+                    if interrupts:
+                        tracker.stop(at_once=interrupts > 1)
+                    return tracker.wait(say, lambda: news.relay(progress.observe))
+                except KeyboardInterrupt:
+                    if (interrupts := interrupts + 1) > 2:
+                        raise _LetGo from None
+                    say(
+                        "Asking the worker to stop."
+                        + " Ctrl-C again skips the save." * (interrupts == 1)
+                    )
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import typer
 
@@ -14,7 +14,6 @@ from flash.cli.progress import Progress
 from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
 from flash.config.load import LoadedConfig
 from flash.errors import InputError, RunError
-from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
 from flash.workers.inputs import scratch_folder
 from flash.workers.remote import dispatch
@@ -90,7 +89,6 @@ def _announce(seen: Preview) -> None:
         warn(warning)
     if seen.rental:
         print_rental(seen.rental)
-        seen.rental.check_cap()
     else:
         say(f"Worker: the Ray cluster at {seen.loaded.config.worker.address}")
 
@@ -101,28 +99,48 @@ def _first_news(tracker: Tracker) -> Ending | None:
 
 
 def _watch(run: RunDirectory, tracker: Tracker) -> Ending:
-    """Ctrl-C cancels, as it does here. A closed terminal or a shutdown does not."""
+    """Ctrl-C cancels, as it does here."""
+    interrupts = 0
+    with _letting_go(), _Display(run) as display:
+        while True:
+            try:
+                if interrupts:
+                    tracker.stop(at_once=interrupts > 1)
+                return tracker.wait(say, display.update, may_call_off=not interrupts)
+            except KeyboardInterrupt:
+                if (interrupts := interrupts + 1) > 2:
+                    raise _LetGo from None
+                saving = "Saving, and then stopping. Ctrl-C again stops without saving."
+                say(saving if interrupts == 1 else "Stopping.")
+
+
+@contextmanager
+def _letting_go() -> Iterator[None]:
+    """A closed terminal or a shutdown ends only this process."""
 
     def let_go(*_: object) -> None:
         raise _LetGo
 
-    summary, news, interrupts = summarize(run), News(run), 0
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, let_go) for number in numbers}
     try:
-        with Progress(summary["algorithm"], summary["steps"]) as progress:
-            while True:
-                try:
-                    if interrupts:
-                        tracker.stop(at_once=interrupts > 1)
-                    return tracker.wait(say, lambda: news.relay(progress.observe))
-                except KeyboardInterrupt:
-                    if (interrupts := interrupts + 1) > 2:
-                        raise _LetGo from None
-                    say(
-                        "Asking the worker to stop."
-                        + " Ctrl-C again skips the save." * (interrupts == 1)
-                    )
+        yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+class _Display(ExitStack):
+    """The run's progress. Its length is certain only once the worker has planned it."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        super().__init__()
+        self._run, self._news, self._steps = run, News(run), None
+
+    def update(self) -> None:
+        record = self._run.record()
+        if record["steps"] != self._steps:
+            self.close()
+            self._steps = record["steps"]
+            self._progress = self.enter_context(Progress(record["algorithm"], record["steps"]))
+        self._news.relay(self._progress.observe)

@@ -1,6 +1,7 @@
 """`flash runs`."""
 
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -102,6 +103,9 @@ def _cancel_remotely(run: RunDirectory, at_once: bool) -> None:
     from flash.workers.remote.tracking import Tracker
 
     tracker = Tracker(run)
+    with suppress(Unreachable):
+        if tracker.refresh():
+            return
     try:
         tracker.stop(at_once)
     except Unreachable as error:

@@ -102,6 +102,8 @@ def _submit(
     say: Say,
 ) -> None:
     loaded, rental, earlier = preview.loaded, preview.rental, Ticket.read(run)
+    if rental:
+        rental.check_cap()
     ticket = _new_ticket(run, loaded, earlier)
     order = Order(
         ticket.job,

@@ -41,13 +41,18 @@ class Needs:
         return sum(map(self._room_on, nodes)) >= self.nodes
 
     def __str__(self) -> str:
-        resources: Resources = {"GPU": self.gpus, "CPU": self.cpus, self.card or "": 1}
+        resources: Resources = {"GPU": self.gpus, "CPU": self._all_cpus, self.card or "": 1}
         return f"{count(self.nodes, 'node')} with {describe(resources)}"
+
+    @property
+    def _all_cpus(self) -> int:
+        """On several nodes, Ray places each engine's server only where a CPU is spare."""
+        return self.cpus + (self.nodes > 1)
 
     def _room_on(self, node: Resources) -> int:
         if self.card and self.card not in node:
             return 0
-        wanted = {"CPU": self.cpus, "GPU": self.gpus}
+        wanted = {"CPU": self._all_cpus, "GPU": self.gpus}
         return min(int(node.get(name, 0) // size) for name, size in wanted.items() if size)
 
 

@@ -35,8 +35,9 @@ def launch(task: Path, name: str, secrets: Mapping[str, str]) -> None:
 
 
 def job(name: str) -> dict[str, Any] | None:
+    """None too once the controller has stopped itself. --refresh would rent its machine again."""
     try:
-        jobs = _ask("jobs", "queue", "--all", "--refresh", "--verbose", "--output", "json")
+        jobs = _ask("jobs", "queue", "--all", "--verbose", "--output", "json")
     except Unreachable as error:
         if NO_CONTROLLER not in str(error):
             raise

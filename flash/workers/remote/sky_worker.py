@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 IMAGE_PYTHON = "/opt/flash/bin/python"
 ASK_EVERY_SECONDS = 20.0
 IMAGE_GB = 60
-_ENDED = ("SUCCEEDED", "CANCELLED", "FAILED")
+ENDED = ("SUCCEEDED", "CANCELLED", "FAILED")
 
 
 class SkyWorker:
@@ -55,8 +55,9 @@ class SkyWorker:
         name, job = self._ticket.job, sky_cli.job(self._ticket.job)
         self._asked_at = time.monotonic()
         if job is None:
-            return Ending(1, f"SkyPilot does not know the job {name}.")
-        if not job["status"].startswith(_ENDED):
+            advice = f"'sky jobs logs --refresh --name {name}' shows its output, if it ever ran."
+            return Ending(1, f"The job is over, and its machine left no word.\n  {advice}")
+        if not job["status"].startswith(ENDED):
             return None
         if job["status"] == "CANCELLED":
             return Ending(CANCELLED)
@@ -72,7 +73,7 @@ class SkyWorker:
         finally:
             # Only a machine that is up can save. Any other has to be called off.
             job = sky_cli.job(self._ticket.job)
-            is_live = job is not None and not job["status"].startswith(_ENDED)
+            is_live = job is not None and not job["status"].startswith(ENDED)
             if job and is_live and (at_once or job["status"] != "RUNNING"):
                 sky_cli.cancel(self._ticket.job)
         self._asked_at = -ASK_EVERY_SECONDS

@@ -37,10 +37,16 @@ class Tracker:
                 self._refresh(f"checkpoints/step-{checkpoint}")
         return self.ticket.ending
 
-    def wait(self, tell: Callable[[str], None], look: Callable[[], None] = lambda: None) -> Ending:
+    def wait(
+        self,
+        tell: Callable[[str], None],
+        look: Callable[[], None] = lambda: None,
+        may_call_off: bool = False,
+    ) -> Ending:
         """`tell` gets news of the worker and the connection, and `look` is called after each fetch.
 
-        Raises Unreachable after worker.wait_minutes without a connection.
+        Raises Unreachable after worker.wait_minutes without a connection. With `may_call_off`, a
+        job that has had no machine for that long is cancelled.
         """
         patience, note = 60 * self.ticket.wait_minutes, ""
         began, lost_at = time.monotonic(), None
@@ -65,7 +71,7 @@ class Tracker:
                 return ending
             # A cluster's job keeps its own time. SkyPilot would look for a machine for ever.
             is_overdue = time.monotonic() - began > patience and not self.ticket.has_started
-            if is_overdue and self.ticket.kind == "skypilot" and not self._is_stopping:
+            if is_overdue and may_call_off and self.ticket.kind == "skypilot":
                 return self._give_up_waiting(tell)
             time.sleep(POLL_SECONDS)
 

@@ -1,10 +1,14 @@
 import os
+from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
+from flash.errors import InputError
 from flash.plan.gpus import MIB
 from flash.workers import planning
-from flash.workers.machine import local_gpus, usable_cpus, usable_memory
+from flash.workers.cards import own_cards
+from flash.workers.machine import local_gpus, usable_cpus, usable_memory, visible_cards
 
 CARDS = """0, GPU-aaa, NVIDIA H100 80GB HBM3, 81559, 100, 9.0
 1, GPU-bbb, NVIDIA Future 9, 20000, 0, 8.9
@@ -75,3 +79,22 @@ def test_a_containers_limits_win_over_the_hosts_size(tmp_path, files):
     (tmp_path / "cpu").mkdir(exist_ok=True)
     (tmp_path / "cpu" / "cpu.cfs_quota_us").write_text("-1")
     assert usable_cpus(tmp_path) == unlimited
+
+
+def test_two_runs_take_different_cards_and_a_third_is_refused(cards, monkeypatch):
+    cards("0,1")
+    monkeypatch.setattr("flash.workers.cards.PATIENCE_SECONDS", 0)
+    # A claim holds for the whole machine, on which other tests may be running.
+    unique = [replace(card, uuid=uuid4().hex) for card in visible_cards()]
+    monkeypatch.setattr("flash.workers.cards.visible_cards", lambda: unique)
+    with own_cards(1, may_share=False):
+        assert [gpu.key for gpu in local_gpus()] == ["h100"]
+        with own_cards(1, may_share=False):
+            assert [gpu.name for gpu in local_gpus()] == ["NVIDIA Future 9"]
+            with pytest.raises(InputError, match=r"hold 2 of this machine's 2.*share_gpus"):
+                own_cards(1, may_share=False).__enter__()
+        with own_cards(2, may_share=True):
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == "1,0"
+    with own_cards(2, may_share=False):
+        assert len(local_gpus()) == 2
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"

@@ -110,8 +110,7 @@ def _watch(run: RunDirectory, tracker: Tracker) -> Ending:
             except KeyboardInterrupt:
                 if (interrupts := interrupts + 1) > 2:
                     raise _LetGo from None
-                saving = "Saving, and then stopping. Ctrl-C again stops without saving."
-                say(saving if interrupts == 1 else "Stopping.")
+                say(f"Asking the worker to stop{' without saving' * (interrupts > 1)}.")
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def find_run(name: str | None) -> RunDirectory:
         if (path.parent / "checkpoints" / path.name).is_dir():
             return RunDirectory(path.parent.resolve())
         if path.name.startswith("step-") and (path.parent / "run.json").is_file():
-            kept = ", ".join(f"step-{n}" for n in RunDirectory(path.parent).checkpoint_steps())
+            kept = ", ".join(f"step-{n}" for n in _checkpoints(RunDirectory(path.parent)))
             raise InputError(
                 f"{path.parent} has no {path.name}. It has: {kept or 'no checkpoint'}."
             )
@@ -86,7 +86,7 @@ def summarize(run: RunDirectory) -> Record:
     if missing := {"algorithm", "model", "backend", "steps", "created"} - record.keys():
         raise InputError(f"{run.record_file}: is damaged; it has no '{min(missing)}'.")
     steps = [line for line in metrics if "loss" in line]
-    events, ticket = Follower(run.events_file).read(), run.ticket()
+    events = Follower(run.events_file).read()
     return record | {
         "name": run.path.name,
         "path": str(run.path),
@@ -95,10 +95,14 @@ def summarize(run: RunDirectory) -> Record:
         "median_step_seconds": median(line["step_seconds"] for line in steps) if steps else None,
         "evaluations": [line for line in metrics if "loss" not in line],
         "warnings": list(dict.fromkeys(e["message"] for e in events if e["event"] == "warning")),
-        "checkpoints": ticket["checkpoints"]
-        if ticket and run.is_away()
-        else run.checkpoint_steps(),
+        "checkpoints": _checkpoints(run),
         "adapter": str(run.adapter) if run.adapter.is_dir() else None,
         "log": str(run.log_file),
-        "remote": ticket,
+        "remote": run.ticket(),
     }
+
+
+def _checkpoints(run: RunDirectory) -> list[int]:
+    """While a run is away, its worker has them."""
+    ticket = run.ticket()
+    return ticket["checkpoints"] if ticket and run.is_away() else run.checkpoint_steps()

@@ -82,6 +82,7 @@ class Resumption:
         run, warnings = self._run, self._warnings
         try:
             run.log_file.parent.mkdir(exist_ok=True)
+            run.ticket_file.unlink(missing_ok=True)  # It goes on here now.
             if run.adapter.is_dir():
                 step = self._summary.get("adapter_step") or self._summary["step"]
                 kept = set_aside(run.adapter, f"adapter-step-{step}")

@@ -139,7 +139,12 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
     (remote_project / "requirements.txt").write_text("--no-index\n-f .\nonly-required\npsutil\n")
     reward = remote_project / "environment.py"
     reward.write_text(f"import only_required\n{reward.read_text()}")
-    learning = ("train.steps=12", "train.save_every=2", "engine.agent_loop_workers=1")
+    learning = (
+        "train.steps=12",
+        "train.save_every=2",
+        "train.keep_checkpoints=0",
+        "engine.agent_loop_workers=1",
+    )
     run, said = submit(*learning, "worker.spot=true", "worker.backend=embedded")
     assert "1 x A10G on spot" in said.out and "first be tried on the worker" in said.err
     assert said.out.index("Estimated cost: $") < said.out.index("Sending")
@@ -150,6 +155,8 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
     with sky.boot(remote_project / ".first") as first:
         wait_until(lambda: flash("runs", "show", "run", "--json").json["checkpoints"], 400, 0.5)
         assert not run.checkpoint_steps()
+        assert "It has: step-" in flash("runs", "show", "run/step-99").err
+        assert flash("runs", "show", "run/step-2").code == 0 and run.checkpoint_steps() == [2]
         first.send_signal(signal.SIGTERM)
     sky.set(task=task)
     with sky.boot(remote_project / ".second") as second:

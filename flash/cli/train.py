@@ -13,6 +13,7 @@ from flash.cli.plan import print_headline, print_plan, show_plan
 from flash.cli.progress import Progress
 from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
 from flash.config.load import LoadedConfig
+from flash.config.rules import secret_variables
 from flash.errors import RunError
 from flash.redact import keep_secret
 from flash.runs.catalog import summarize
@@ -21,10 +22,11 @@ from flash.runs.jsonl import Record
 from flash.runs.supervisor import Observer
 from flash.training.job import Job
 from flash.workers.hosting import host_folder
-from flash.workers.inputs import check_reward, reward_pool, scratch_folder
+from flash.workers.inputs import scratch_folder
 from flash.workers.local import backend_standing_by, execute, make_job
 from flash.workers.planning import PlannedRun, plan_run
 from flash.workers.resume import Resumption
+from flash.workers.trials import check_pools, trial_pools
 
 
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
@@ -108,15 +110,15 @@ def _planned(
         with console.status("fetching the weights"):
             return make_job(planned, scratch)
 
-    keep_secret(loaded.config.teacher.api_key_env)
+    for variable in secret_variables(loaded.config):
+        keep_secret(variable)
     with (
         _scratch(loaded) as scratch,
         nullcontext() if dry_run else backend_standing_by(loaded, scratch),
     ):
-        with reward_pool(loaded) as rewards:
+        with trial_pools(loaded) as pools:
             planned = plan_run(loaded, scratch, will_train=not dry_run)
-            if rewards and planned.inputs.data:
-                check_reward(rewards, planned.inputs.data)
+            check_pools(pools, loaded, planned.inputs)
         yield planned, fetch
 
 

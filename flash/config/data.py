@@ -10,7 +10,8 @@ class DataConfig(Section):
 
     train: Text
     """A JSONL, JSON, CSV, TSV, Parquet, xlsx or text file, which may be gzipped; a pattern such
-    as `parts/*.jsonl`; or the name of a Hub dataset."""
+    as `parts/*.jsonl`; the name of a Hub dataset; or `reasoning-gym:TASK`, which is the default
+    when `environment` names that task."""
     eval: Text | None = None
     """Held-out rows, measured before, during and after training."""
     eval_fraction: Float | None = Field(None, gt=0, lt=1)
@@ -34,3 +35,8 @@ class DataConfig(Section):
     """Put before every conversation that has no system message of its own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
+    image_processor_kwargs: dict[str, JsonValue] = {}
+    """Passed to the model's image processor, to bound an image's tokens: SmolVLM takes
+    `{do_image_splitting: false}`, and Qwen-VL `{max_pixels: 200704}`."""
+    ignore_image_column: bool = False
+    """Treat a column named `image` or `images` like any other, and show the model text alone."""

@@ -1,16 +1,29 @@
 """Checks across keys: combinations that cannot work, and keys that would do nothing."""
 
+import re
 from operator import attrgetter
 
 from flash.config.origins import Origins
+from flash.config.reward import RewardSpec, parts_of
+from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
 from flash.config.schema import Algorithm, RunConfig
+from flash.redact import redact
 
 _Rule = tuple[bool, str, str]
 """Whether it is broken, the key to point at, and what to say."""
 
 _SFT_ONLY = ("train.batch_size", "train.max_tokens")
 _IGNORED = {
-    "sft": ("environment", "rollout", "grpo", "opd", "teacher", "reward", "eval.temperature"),
+    "sft": (
+        "environment",
+        "rollout",
+        "grpo",
+        "opd",
+        "teacher",
+        "reward",
+        "tools",
+        "eval.temperature",
+    ),
     "grpo": (*_SFT_ONLY, "opd", "teacher"),
     "opd": (*_SFT_ONLY, "grpo"),
 }
@@ -18,7 +31,7 @@ _IGNORED = {
 
 def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins) -> None:
     own = {"sft": [], "grpo": _grpo_rules(config), "opd": _opd_rules(config)}[algorithm]
-    for is_broken, key, message in own + _common_rules(config):
+    for is_broken, key, message in own + _reward_rules(config) + _common_rules(config):
         if is_broken:
             raise origins.refuse(key, message)
 
@@ -28,23 +41,42 @@ def needs_distributions(algorithm: Algorithm, config: RunConfig) -> bool:
     return by_algorithm.get(algorithm, False)
 
 
-def reward_of(algorithm: Algorithm, config: RunConfig) -> str | None:
+def reward_of(algorithm: Algorithm, config: RunConfig) -> str | RewardSpec | None:
     """The environment, if this algorithm scores with one."""
-    return None if algorithm == "sft" else config.environment
+    environment, conversational = config.environment, config.reward.conversational
+    if algorithm == "sft" or environment is None:
+        return None
+    is_plain = isinstance(environment, str) and conversational is None
+    return str(environment) if is_plain else RewardSpec(environment, conversational)
+
+
+def secret_variables(config: RunConfig) -> list[str]:
+    """The environment variables that the config names as holding keys."""
+    judges = (part for part in parts_of(config.environment).values() if isinstance(part, JudgePart))
+    return list(filter(None, [config.teacher.api_key_env, *(each.api_key_env for each in judges)]))
 
 
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
     """Warnings for keys that were set and will have no effect."""
-    defaults = RunConfig(model=config.model, data=config.data)
-    ignored = [
-        key for key in _IGNORED[algorithm] if attrgetter(key)(config) != attrgetter(key)(defaults)
-    ]
+    ignored = _changed(config, _IGNORED[algorithm])
+    if "environment" in ignored and config.data.train.startswith(TASK_PREFIX):
+        ignored.remove("environment")
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
     if config.train.steps is not None and config.train.epochs > 1:
         warnings.append("train.steps is set, so train.epochs is ignored.")
     if any("\\n" in string for string in config.rollout.stop):
         warnings.append(r"""rollout.stop has a backslash and an n. A line break is ["\n"].""")
     return warnings
+
+
+def episode_keys(config: RunConfig) -> str:
+    """The keys that were set, of those that only episodes use."""
+    return ", ".join(_changed(config, ("rollout.max_turns", "rollout.max_turn_tokens", "tools")))
+
+
+def _changed(config: RunConfig, keys: tuple[str, ...]) -> list[str]:
+    defaults = RunConfig(model=config.model, data=config.data)
+    return [key for key in keys if attrgetter(key)(config) != attrgetter(key)(defaults)]
 
 
 def _grpo_rules(config: RunConfig) -> list[_Rule]:
@@ -54,7 +86,12 @@ def _grpo_rules(config: RunConfig) -> list[_Rule]:
             config.environment is None,
             "environment",
             "GRPO needs a reward. Set 'environment' to a Python file that defines "
-            "reward(completion, ...), or to the built-in gsm8k.",
+            "reward(completion, ...), or to a built-in such as gsm8k or math.",
+        ),
+        (
+            not any(part.weight for part in parts_of(config.environment).values()),
+            "environment",
+            "every part of the reward has weight 0, so nothing is learnt. Give one a weight.",
         ),
         (
             rollout.group_size < 2,
@@ -107,6 +144,52 @@ def _opd_rules(config: RunConfig) -> list[_Rule]:
     ]
 
 
+def _reward_rules(config: RunConfig) -> list[_Rule]:
+    parts = parts_of(config.environment)
+    tasks = [part.use for part in parts.values() if isinstance(part, TaskPart)]
+    rules = [(len(tasks) > 1, "environment", "a run takes one reasoning-gym task. Keep one.")]
+    rules += [
+        (
+            bool(tasks) and source.startswith(TASK_PREFIX) and source not in tasks,
+            key,
+            f"{key} is {source}, but the reward scores another task. Name the same in both.",
+        )
+        for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval))
+        if source
+    ]
+    for name, part in parts.items():
+        key = f"environment.{name}"
+        if isinstance(part, JudgePart):
+            rules += _judge_rules(key, part)
+        elif isinstance(part, JsonSchemaPart) and part.column:
+            message = f"{key} has both 'schema' and 'column'. Keep one."
+            rules.append((part.definition is not None, key, message))
+    return rules
+
+
+def _judge_rules(key: str, judge: JudgePart) -> list[_Rule]:
+    """None of these repeats the value, which may be a key."""
+    return [
+        (
+            not judge.url.startswith(("http://", "https://")),
+            f"{key}.url",
+            f"{key}.url should start with http:// or https://.",
+        ),
+        (
+            redact(judge.url) != judge.url,
+            f"{key}.url",
+            f"{key}.url holds a secret, which a run cannot save. Export the key, and name its "
+            f"variable in {key}.api_key_env.",
+        ),
+        (
+            not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.api_key_env or "_"),
+            f"{key}.api_key_env",
+            f"{key}.api_key_env should be a variable's name in capitals, such as JUDGE_KEY, and "
+            "not the key itself.",
+        ),
+    ]
+
+
 def _common_rules(config: RunConfig) -> list[_Rule]:
     worker = config.worker
     return [
@@ -135,6 +218,12 @@ def _common_rules(config: RunConfig) -> list[_Rule]:
             worker.backend == "embedded" and worker.gpu is not None,
             "worker.gpu",
             "worker.gpu plans for verl, but worker.backend is embedded. Remove one of them.",
+        ),
+        (
+            any(redact(server) != server for server in config.tools.mcp),
+            "tools.mcp",
+            "tools.mcp holds a secret, which a run cannot save. Export it instead: a server that "
+            "Flash starts gets its environment variables.",
         ),
         (
             0 < config.eval.temperature < 0.01,

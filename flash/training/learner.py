@@ -15,12 +15,14 @@ from flash.config.rules import needs_distributions
 from flash.models.adapted import AdaptedModel
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.runs.events import Events
+from flash.runs.pulse import Pulse
 from flash.training import packed_attention
 from flash.training.backend import TrainSequence
 from flash.training.fusion_probe import enable_fusion
+from flash.training.image_probe import check_images
 from flash.training.job import Job
 from flash.training.logprobs import TokenScorer
-from flash.training.losses import batch_loss, entropy
+from flash.training.losses import SAMPLER_GAP, batch_loss, entropy
 from flash.training.micro_batches import MicroBatch, lay_out
 from flash.training.packing_probe import enable_packing
 from flash.training.passes import split
@@ -41,6 +43,9 @@ class Learner:
         self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
         with model.attending(model.own_attention):
+            if image := job.data.largest_image:
+                model.tower.on_image = Pulse(job.run).again
+                check_images(model, self._scorer, image)
             self._try_fast_paths(Events(job.run.events_file))
         self._attention = packed_attention.NAME if self._packing else model.own_attention
         if job.plan["gradient_checkpointing"]:
@@ -70,6 +75,8 @@ class Learner:
         width = max(2, budget // count)
         rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, width))
         sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
+        if image := job.data.largest_image:
+            self._model.tower.encode(image)
         self._model.set_training(True)
         statistic = entropy if needs_distributions(job.algorithm, job.config) else None
         batch = lay_out(sequences, self._packing, self._model.device)
@@ -163,9 +170,11 @@ class _Tally:
 
     @torch.no_grad()
     def add(self, loss: Tensor, metrics: dict[str, Tensor], batch: MicroBatch) -> None:
-        counted_T = batch.weights_T > 0
+        trained_T = batch.weights_T > 0
+        fresh_T = trained_T if batch.fresh_T is None else trained_T & (batch.fresh_T > 0)
         self._sums["loss"] += loss
         for name, values_T in metrics.items():
+            counted_T = fresh_T if name in SAMPLER_GAP else trained_T
             self._sums[name] += (values_T * counted_T).sum()
             self._tokens[name] += counted_T.sum()
 
@@ -175,4 +184,4 @@ class _Tally:
             ranks.sum({name: float(total) for name, total in totals.items()})
             for totals in (self._sums, self._tokens)
         )
-        return {name: total / tokens.get(name, 1) for name, total in sums.items()}
+        return {name: total / n for name, total in sums.items() if (n := tokens.get(name, 1))}

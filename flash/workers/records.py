@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from flash.config.documents import dump_yaml
-from flash.config.paths import BUILT_IN_ENVIRONMENTS, split_environment
+from flash.config.paths import part_file, split_environment, tool_files
+from flash.config.reward import RewardSpec, parts_of
+from flash.config.reward_parts import Part
 from flash.config.rules import reward_of
 from flash.config.schema import SECTIONS, VARIANTS, RunConfig
 from flash.data.prepare import Split
@@ -39,6 +41,7 @@ def fingerprints(job: Job) -> Record:
             "model": _weights(job.model_folder),
             "teacher.model": teacher,
             "environment": _reward(reward_of(job.algorithm, job.config)),
+            "tools": list(map(checksum, tool_files(job.config))),
         }
     )
     return prints
@@ -89,8 +92,19 @@ def _weights(folder: Path) -> int:
     return value
 
 
-def _reward(spec: str | None) -> str | None:
-    if spec is None or spec in BUILT_IN_ENVIRONMENTS:
-        return spec
-    file, name = split_environment(spec)
-    return f"{checksum(Path(file))}:{name or ''}"
+def _reward(spec: str | RewardSpec | None) -> str | Record | None:
+    if spec is None:
+        return None
+    if isinstance(spec, str):
+        return _part(*parts_of(spec).values())["use"]
+    parts = {name: _part(part) for name, part in parts_of(spec.environment).items()}
+    return {"parts": parts, "conversational": spec.conversational}
+
+
+def _part(part: Part) -> Record:
+    """A file counts by what it holds, so that it may move."""
+    values = part.model_dump(mode="json")
+    if file := part_file(part):
+        key = "schema" if "schema" in values else "use"
+        values[key] = f"{checksum(file)}:{split_environment(part.use)[1] or ''}"
+    return values

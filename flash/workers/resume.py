@@ -122,5 +122,7 @@ class Resumption:
                 )
         if "train.keep_checkpoints" not in written.keys() | given:
             own["train.keep_checkpoints"] = "0"  # As the release that started the run did.
+        if "data.ignore_image_column" not in written.keys() | given:
+            own["data.ignore_image_column"] = "true"  # Likewise.
         assignments = [*assignments, *(f"{key}={value}" for key, value in own.items())]
         return load_config(self._summary["algorithm"], config_file, assignments)

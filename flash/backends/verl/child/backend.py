@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from flash.backends.verl.child import cluster
 from flash.backends.verl.child.config import load_config
 from flash.backends.verl.child.waves import waves
 from flash.backends.verl.child.worker import LoraWorker
+from flash.data.images import Image
 from flash.runs.events import Events
 from flash.runs.pulse import REHEARSING
 from flash.teachers.scoring import Request, Scored
-from flash.training.backend import Generated, Sampling, TrainSequence
+from flash.training.backend import Finished, Generated, Sampling, TrainSequence
+from flash.training.episode import Generate, Stage
 from flash.training.job import Job
 
 
@@ -44,21 +46,40 @@ class VerlBackend:
         self._workers.rehearse()
         self._sync()
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+    def generate(
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        finished: Finished | None = None,
+        images: Sequence[tuple[Image, ...]] | None = None,
+    ) -> list[Generated]:
         self._set_engines_awake(True)
-        pieces = waves(self._job, prompts, sampling)
-        return [generated for wave in pieces for generated in self._generate_wave(*wave)]
+        shown = images or [()] * len(prompts)
+        outputs: list[Generated] = []
+        for wave, its_sampling in waves(self._job, prompts, sampling):
+            outputs += self._generate_wave(wave, its_sampling, shown[len(outputs) :][: len(wave)])
+        return outputs
 
-    def _generate_wave(self, prompts: list[list[int]], sampling: Sampling) -> list[Generated]:
+    def _generate_wave(
+        self, prompts: list[list[int]], sampling: Sampling, images: Sequence[tuple[Image, ...]]
+    ) -> list[Generated]:
         # Whole runs of neighbours, so that a group's prompt is computed on one replica.
         size = ceil(len(prompts) / len(self._replicas))
         shares = self._wait(
             replica.server_handle.generate_batch.remote(
-                prompts[index * size : (index + 1) * size], sampling.reseeded(index), self._version
+                prompts[index * size : (index + 1) * size],
+                sampling.reseeded(index),
+                self._version,
+                images[index * size : (index + 1) * size],
             )
             for index, replica in enumerate(self._replicas)
         )
         return [generated for share in shares for generated in share]
+
+    def agent_loop(self, stage: Stage, generate: Generate) -> Any:
+        from flash.backends.verl.child.agent_loop import EpisodeLoop, TurnClient
+
+        return EpisodeLoop(stage, TurnClient(generate)).play
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         self._set_engines_awake(False)

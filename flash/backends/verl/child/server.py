@@ -2,18 +2,20 @@
 
 import argparse
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
 import ray
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from flash.backends.verl.child.vllm_images import EnginePrompts
 from flash.backends.verl.child.vllm_worker import LoraLoader, lora_request
+from flash.data.images import Image
 from flash.errors import RunError
 from flash.training.backend import Generated, Sampling
 
@@ -63,6 +65,7 @@ class LoraServer(vLLMHttpServer):
         self.engine = AsyncLLM.from_vllm_config(
             self.engine_config(args), usage_context=USAGE, disable_log_stats=args.disable_log_stats
         )
+        self._prompts = EnginePrompts(self.engine.renderer)
         vocab_size = len(self.model_config.tokenizer)
         await self.engine.collective_rpc("monkey_patch_model", kwargs={"vocab_size": vocab_size})
         self._server_port = 0
@@ -81,18 +84,21 @@ class LoraServer(vLLMHttpServer):
         self._lora, self._adapter_version = lora_request(folder), version
 
     async def generate_batch(
-        self, prompts: list[list[int]], sampling: Sampling, version: int
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        version: int,
+        images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         if version != self._adapter_version:
             raise RunError(f"vLLM holds adapter {self._adapter_version} instead of {version}.")
         params = sampling_params(sampling)
         await self.engine.collective_rpc("reseed", args=(sampling.seed,))
-        return await asyncio.gather(*(self._generate_one(prompt, params) for prompt in prompts))
+        rendered = list(map(self._prompts.prompt, prompts, images or [()] * len(prompts)))
+        return await asyncio.gather(*(self._generate_one(prompt, params) for prompt in rendered))
 
-    async def _generate_one(self, prompt: list[int], params: SamplingParams) -> Generated:
-        stream = self.engine.generate(
-            tokens_input(prompt), params, uuid4().hex, lora_request=self._lora
-        )
+    async def _generate_one(self, prompt: Any, params: SamplingParams) -> Generated:
+        stream = self.engine.generate(prompt, params, uuid4().hex, lora_request=self._lora)
         (output,) = [result async for result in stream][-1].outputs
         if output.finish_reason not in ("stop", "length"):
             return Generated([], [])

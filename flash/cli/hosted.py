@@ -9,25 +9,27 @@ from flash.cli.app import run_command
 from flash.cli.train import resume_here, train_here
 from flash.config.load import load_config
 from flash.errors import FlashError, RunError
-from flash.redact import keep_secret, redact
+from flash.redact import redact
 from flash.runs.directory import RunDirectory
 from flash.workers.hosting import host_folder, shipped
 from flash.workers.records import dotted
 from flash.workers.remote.host import ENDING_FILE, ORDER_FILE
+from flash.workers.remote.named_paths import relocated
 from flash.workers.remote.order import CANCELLED, SECRET_CONFIG, Ending, Order
 
 
 def work(folder: Path, order: Order) -> None:
     run, file = RunDirectory(shipped(folder, order.run)), folder / "config.json"
     file.write_text(json.dumps(order.config, indent=2))
-    values = json.loads(os.environ.pop(SECRET_CONFIG, "{}"))
-    paths = dotted(order.config) | values
-    values |= {key: str(shipped(folder, paths[key])) for key in order.shipped_keys}
-    values.pop("output", None)
-    if run.start_adapter.is_dir():
-        values.pop("lora.init_from", None)
-    assignments = [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in values.items()]
-    keep_secret(paths["teacher.api_key_env"])
+    written = dotted(order.config)
+    whole = written | json.loads(os.environ.pop(SECRET_CONFIG, "{}"))
+    values = {key: relocated(key, v, order.shipped_paths, folder) for key, v in whole.items()}
+    own = ("output", *["lora.init_from"] * run.start_adapter.is_dir())
+    assignments = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value != written[key] and key not in own
+    ]
     if not run.record_file.exists():
         train_here(load_config(order.algorithm, file, [*assignments, f"output={run.path}"]))
     elif len(run.record()["attempts"]) == order.attempts:

@@ -2,15 +2,21 @@
 
 import json
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
+from flash.cli import hosted
 from flash.config.load import load_config
 from flash.errors import InputError
+from flash.redact import SHIPPED_ROOT
 from flash.workers.hosting import shipped
+from flash.workers.records import config_values
 from flash.workers.remote import dispatch, shipping
-from flash.workers.remote.order import SECRET_CONFIG
+from flash.workers.remote.named_paths import named_paths
+from flash.workers.remote.order import SECRET_CONFIG, Order
 from flash.workers.remote.store import open_store
 from tests import tiny
 
@@ -60,9 +66,47 @@ def test_data_takes_along_only_the_images_that_its_rows_name(project):
     assert names(cargo, project) == {"data/part-1.jsonl", "data/pictures/a.PNG", "shared/b.jpg"}
 
 
+def test_an_image_named_by_its_whole_path_is_refused(project):
+    write(project, "pictures/a.png")
+    tiny.write_rows(project / "train.jsonl", [{"image": str(project / "pictures" / "a.png")}])
+    with pytest.raises(InputError, match=r"train\.jsonl:1: names the image .* relative to"):
+        gather()
+    assert "pictures/a.png" not in names(gather("worker.mounts=pictures"), project)
+
+
+def test_the_config_on_the_worker_names_the_copies_and_is_written_down_as_it_was(
+    project, tmp_path_factory, monkeypatch
+):
+    write(elsewhere := tmp_path_factory.mktemp("é b"), "tools.py", "server.py", "words.txt")
+    (elsewhere / "shape.json").write_text("{}")
+    parts = {
+        "letters": {"use": "environment.py:reward", "weight": 2},
+        "json_schema": {"schema": str(elsewhere / "shape.json")},
+    }
+    command = shlex.join([sys.executable, str(elsewhere / "server.py"), "--quiet"])
+    tools = {"functions": [f"{elsewhere}/tools.py:add"], "mcp": [command, "http://127.0.0.1:1/mcp"]}
+    words = [RAY, f"environment={json.dumps(parts)}", f"tools={json.dumps(tools)}"]
+    loaded, there = load_config("grpo", None, words), tmp_path_factory.mktemp("there")
+    cargo, store = shipping.gather(loaded), open_store(str(there / "store"))
+    assert names(cargo, elsewhere) == {"tools.py", "server.py", "words.txt", "shape.json"}
+    shipping.send(cargo, store, "job")
+    shipping.receive(store, "job", there)
+
+    seen = []
+    monkeypatch.setattr(hosted, "train_here", seen.append)
+    run = str(project / "run")
+    hosted.work(there, Order("job", "grpo", dispatch._values(loaded), run, "/", cargo.paths))
+    theirs = seen[0].config
+    expected = [(key, str(shipped(there, path))) for key, path in named_paths(loaded.config)]
+    assert named_paths(theirs) == expected and len(expected) == 7
+    assert shlex.split(theirs.tools.mcp[0])[::2] == [sys.executable, "--quiet"]
+    monkeypatch.setenv(SHIPPED_ROOT, str(shipped(there)))
+    assert config_values(theirs) == config_values(loaded.config) | {"output": run}
+
+
 def test_what_the_cluster_has_is_not_sent_and_need_not_be_here(project, flash):
     words = ("worker.mounts=/mnt/absent", "model=/mnt/absent/model")
-    assert "model" not in gather(*words).keys
+    assert "/mnt/absent/model" not in gather(*words).paths
     assert "only on the cluster" in flash("plan", "grpo", RAY, *words).err
     assert "does not exist" in flash("plan", "grpo", *words).err
 

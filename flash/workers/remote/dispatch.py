@@ -11,6 +11,7 @@ from pathlib import Path
 
 from flash.config.documents import dump_yaml
 from flash.config.load import LoadedConfig
+from flash.config.rules import secret_variables
 from flash.errors import InputError, count
 from flash.plan.gpus import MIB
 from flash.plan.settings import gib
@@ -111,7 +112,7 @@ def _submit(
         _values(loaded),
         str(run.path),
         str(Path.cwd()),
-        cargo.keys,
+        cargo.paths,
         cargo.requirements,
         attempts,
         step,
@@ -180,9 +181,7 @@ def _secrets(loaded: LoadedConfig) -> dict[str, str]:
     if absent := [name for name in config.worker.secrets if name not in os.environ]:
         problem = f"worker.secrets names {absent[0]}, which is not set. Export it, or remove it."
         raise loaded.origins.refuse("worker.secrets", problem)
-    names = [
-        n for n in (*config.worker.secrets, config.teacher.api_key_env) if n and n in os.environ
-    ]
+    names = [name for name in secret_variables(config) if name in os.environ]
     for name in names:
         keep_secret(name)
     whole, written = dotted(config.model_dump(mode="json")), dotted(config_values(config))

@@ -40,8 +40,8 @@ class Order:
     config: dict[str, Any]
     run: str
     working_folder: str
-    shipped_keys: list[str]
-    """Those whose files come with the order."""
+    shipped_paths: list[str]
+    """Those in the config whose files come with the order."""
     requirements: str | None = None
     attempts: int = 0
     """How many the run had made before this job."""

@@ -5,16 +5,17 @@ from pathlib import Path
 
 from flash.backends.verl.raw_overrides import RawOverrides
 from flash.config.load import LoadedConfig
-from flash.config.paths import data_files, split_environment
+from flash.config.paths import data_files
 from flash.errors import InputError
 from flash.plan.gpus import Gpu
-from flash.workers.inputs import Inputs, check_reward, read_inputs, reward_pool
+from flash.workers.inputs import Inputs, read_inputs
 from flash.workers.planning import PlannedRun, machine_of, named_gpu, plan_on
+from flash.workers.remote.named_paths import named_paths
 from flash.workers.remote.ray_api import RayApi
 from flash.workers.remote.ray_needs import largest_card
 from flash.workers.remote.rental import Rental, choose_rental
-from flash.workers.remote.shipping import path_keys
 from flash.workers.remote.store import Unreachable
+from flash.workers.trials import check_pools, trial_pools
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
     if worker.place == "ray" and uses_verl and not (card or will_train):
         card = _card_of_the_cluster(loaded)
     inputs = read_inputs(loaded, scratch, will_train)
-    warnings = _try_the_reward(loaded, inputs) if will_train else []
+    warnings = _try_the_environment(loaded, inputs) if will_train else []
     if worker.place == "skypilot":
         try:
             rental = choose_rental(loaded, inputs, steps_done)
@@ -58,10 +59,7 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
 
 
 def _only_on_the_worker(loaded: LoadedConfig) -> str | None:
-    for key, value in path_keys(loaded).items():
-        if not data_files(split_environment(value)[0] if key == "environment" else value):
-            return key
-    return None
+    return next((key for key, path in named_paths(loaded.config) if not data_files(path)), None)
 
 
 def _card_of_the_cluster(loaded: LoadedConfig) -> Gpu:
@@ -75,14 +73,14 @@ def _card_of_the_cluster(loaded: LoadedConfig) -> Gpu:
     return card
 
 
-def _try_the_reward(loaded: LoadedConfig, inputs: Inputs) -> list[str]:
+def _try_the_environment(loaded: LoadedConfig, inputs: Inputs) -> list[str]:
     try:
-        with reward_pool(loaded) as rewards:
-            if rewards and inputs.data:
-                check_reward(rewards, inputs.data)
+        with trial_pools(loaded) as pools:
+            check_pools(pools, loaded, inputs)
     except InputError as error:
-        # The worker may well have a package, a file or a variable that this machine lacks.
-        if not any(name in str(error) for name in ("NotFoundError", "ImportError", "KeyError")):
+        # The worker may well have a package, a file, a variable or a server that is not here.
+        lacks = ("NotFoundError", "ImportError", "KeyError", "MCP server")
+        if not any(lack in str(error) for lack in lacks):
             raise
         return [f"The environment will first be tried on the worker. Here: {error}"]
     return []

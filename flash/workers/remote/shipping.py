@@ -6,37 +6,39 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import count
-from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
+from urllib.parse import unquote
 
 from flash.config.load import LoadedConfig
-from flash.config.paths import data_files, split_environment
-from flash.config.rules import reward_of
+from flash.config.paths import data_files
+from flash.data.cells import unpacked
+from flash.data.image_sources import IMAGE_COLUMNS, IMAGE_PARTS, looks_like_images
 from flash.data.readers.sources import read_source
 from flash.data.rows import ReadLog
 from flash.errors import InputError
 from flash.plan.gpus import MIB
 from flash.plan.settings import gib
 from flash.workers.hosting import shipped
+from flash.workers.remote.named_paths import named_paths
 from flash.workers.remote.order import job_file
 from flash.workers.remote.store import Source, Store
 
 PART_BYTES = 64 * MIB
 LARGEST_ENVIRONMENT = 256 * MIB
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-_TEACHER_KEYS = ("teacher.model", "teacher.tokenizer")
+_CODE_KEYS = ("environment", "tools.")
+_CODE_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 _NEVER_SENT = (".*", "__pycache__", "node_modules")
 # A folder with one of these is a run, a virtual environment or a model.
 _NOT_CODE = ("run.json", "pyvenv.cfg", "conda-meta", "*.safetensors")
-_STORED_AS_IS = (".safetensors", ".bin", ".gz", ".parquet", *IMAGE_SUFFIXES)
+_STORED_AS_IS = (".safetensors", ".bin", ".gz", ".parquet", ".png", ".jpg", ".jpeg", ".webp")
 
 
 @dataclass(frozen=True)
 class Cargo:
-    keys: list[str]
-    """The config's keys that name some of the files."""
+    paths: list[str]
+    """Those by which the config names some of the files."""
     files: list[Path]
     requirements: str | None
 
@@ -45,23 +47,13 @@ class Cargo:
         return _size(self.files)
 
 
-def path_keys(loaded: LoadedConfig) -> dict[str, str]:
-    """The keys that name a file or a folder, as opposed to something on the Hub or built in."""
-    config = loaded.config
-    keys = ["model", "data.train", "data.eval", "lora.init_from", "environment", *_TEACHER_KEYS]
-    values = {key: attrgetter(key)(config) or "" for key in keys}
-    if config.teacher.url:
-        del values["teacher.model"]  # The name that it is served under.
-    return {key: value for key, value in values.items() if Path(value).is_absolute()}
-
-
 def gather(loaded: LoadedConfig, run: Path | None = None) -> Cargo:
     """A run's own files travel apart, so nothing in `run` is among these."""
     worker = loaded.config.worker
-    named = {key: path for key, path in path_keys(loaded).items() if not worker.is_mounted(path)}
+    named = [(key, path) for key, path in named_paths(loaded.config) if not worker.is_mounted(path)]
     files: set[Path] = set()
     try:
-        for key, path in named.items():
+        for key, path in named:
             files.update(_files_of(key, path, loaded))
         for path in worker.include:
             files.update(_included(Path(path), loaded))
@@ -75,7 +67,9 @@ def gather(loaded: LoadedConfig, run: Path | None = None) -> Cargo:
     if loaded.origins.file:  # It may hold a secret, and its values travel in the order.
         files.discard(Path(os.path.normpath(loaded.origins.file.absolute())))
     kept = (f for f in files if not ((run and f.is_relative_to(run)) or worker.is_mounted(str(f))))
-    return Cargo(list(named), sorted(kept), str(requirements) if requirements else None)
+    return Cargo(
+        [path for _, path in named], sorted(kept), str(requirements) if requirements else None
+    )
 
 
 def send(cargo: Cargo, store: Store, job: str) -> None:
@@ -118,13 +112,13 @@ def _part(job: str, number: int) -> str:
 
 
 def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
-    if key == "environment":
-        return _environment(Path(split_environment(value)[0]), loaded)
+    if key.startswith(_CODE_KEYS):
+        is_run = loaded.algorithm != "sft" and Path(value).suffix in _CODE_SUFFIXES
+        return [Path(value), *(_beside(Path(value), key, loaded) if is_run else [])]
     if key.startswith("data."):
         return [*data_files(value), *_images(value, loaded)]
     files = [path for path in Path(value).iterdir() if path.is_file() and path.name[0] != "."]
-    is_unused = key == "teacher.tokenizer" or (key in _TEACHER_KEYS and loaded.algorithm != "opd")
-    if is_unused:
+    if key == "teacher.tokenizer" or (key == "teacher.model" and loaded.algorithm != "opd"):
         skipped = ["*.safetensors", "*.bin"]
     else:
         has_safetensors = any(path.suffix == ".safetensors" for path in files)
@@ -132,42 +126,52 @@ def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
     return [path for path in files if not _matches(path.name, skipped)]
 
 
-def _environment(file: Path, loaded: LoadedConfig) -> list[Path]:
-    """Its whole folder, since it may import, read or start anything beside it."""
-    if reward_of(loaded.algorithm, loaded.config) is None:
-        return [file]
+def _beside(file: Path, key: str, loaded: LoadedConfig) -> list[Path]:
+    """The whole folder, since code may import, read or start anything beside it."""
     files = list(_walk(file.parent, loaded.config.worker.exclude))
-    data = (path for key, path in path_keys(loaded).items() if key.startswith("data."))
+    data = (path for name, path in named_paths(loaded.config) if name.startswith("data."))
     sent_anyway = {path for source in data for path in data_files(source)}
-    others = [f for f in files if f not in sent_anyway and f.suffix.lower() not in IMAGE_SUFFIXES]
+    others = [f for f in files if f not in sent_anyway and not looks_like_images(f.name)]
     if _size(others) > LARGEST_ENVIRONMENT:
         largest = max(others, key=lambda path: path.stat().st_size)
         raise loaded.origins.refuse(
-            "environment",
-            f"its folder is sent to the worker, and {file.parent} holds {gib(_size(others))}; "
-            f"the largest file is {largest}. Give it a folder of its own, or list what it does "
-            "not need in worker.exclude. worker.include has no limit.",
+            key,
+            f"{file.name}'s folder is sent to the worker, and {file.parent} holds "
+            f"{gib(_size(others))}; the largest file is {largest}. Give it a folder of its own, or "
+            "list what it does not need in worker.exclude. worker.include has no limit.",
         )
-    return [file, *files]
+    return files
 
 
 def _images(source: str, loaded: LoadedConfig) -> Iterator[Path]:
-    """Those that rows name by a path relative to their file."""
-    tables = read_source(source, loaded.config.data, loaded.config.data.split, ReadLog())
+    """Those that rows name by a path."""
+    config = loaded.config
+    tables = read_source(source, config.data, config.data.split, ReadLog())
     for file, rows in zip(data_files(source), tables, strict=True):
-        for text in (text for row in rows for text in _texts(row.values)):
-            if text[-5:].lower().endswith(IMAGE_SUFFIXES) and not text.startswith("/"):
-                path = os.path.normpath(file.parent / text)
-                if os.path.isfile(path):  # noqa: PTH113 (Path raises for a long text.)
-                    yield Path(path)
+        for row in rows:
+            for text in _image_names(row.values):
+                path = os.path.normpath(file.parent / os.path.expanduser(text))  # noqa: PTH111
+                if not os.path.isfile(path) or config.worker.is_mounted(path):  # noqa: PTH113
+                    continue
+                if text.startswith(("/", "~")):
+                    raise InputError(
+                        f"{row.place}: names the image {text}, which will be elsewhere on the "
+                        f"worker. Write it relative to {file.parent}, or if the cluster has that "
+                        "folder, list it in worker.mounts."
+                    )
+                yield Path(path)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+def _image_names(value: Any, is_image: bool = False) -> Iterator[str]:
+    value = unpacked(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _image_names(item, is_image or key in (*IMAGE_COLUMNS, *IMAGE_PARTS))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _image_names(item, is_image)
+    elif isinstance(value, str) and "\0" not in value and (is_image or looks_like_images(value)):
+        yield unquote(value.strip()[7:]) if value.startswith("file://") else value.strip()
 
 
 def _included(path: Path, loaded: LoadedConfig) -> Iterable[Path]:
@@ -182,10 +186,11 @@ def _requirements(loaded: LoadedConfig) -> Path | None:
             problem = f"worker.requirements names {given}, which is not a file."
             raise loaded.origins.refuse("worker.requirements", problem)
         return Path(given)
-    environment = Path(split_environment(reward_of(loaded.algorithm, loaded.config) or "")[0])
-    beside = environment.parent / "requirements.txt"
-    is_left_out = _matches(beside.name, loaded.config.worker.exclude)
-    return beside if beside.is_absolute() and beside.is_file() and not is_left_out else None
+    code = (path for key, path in named_paths(loaded.config) if key.startswith(_CODE_KEYS))
+    files = (Path(path).with_name("requirements.txt") for path in code)
+    if loaded.algorithm == "sft" or _matches("requirements.txt", loaded.config.worker.exclude):
+        return None
+    return next(filter(Path.is_file, files), None)
 
 
 def _walk(root: Path, exclude: list[str], not_code: Iterable[str] = _NOT_CODE) -> Iterator[Path]:

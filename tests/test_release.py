@@ -9,7 +9,7 @@ import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import pytest
@@ -40,11 +40,11 @@ def built(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pip():
-    """Python's own copy, since an environment that uv made has none."""
-    import ensurepip
-
-    bundled = list(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"))
-    return [sys.executable, *([f"{bundled[0]}/pip"] if bundled else ["-m", "pip"])]
+    if find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    # An environment that uv made has none, so this takes the copy that comes with Python.
+    (wheel,) = Path(find_spec("ensurepip").origin).parent.glob("_bundled/pip-*.whl")
+    return [sys.executable, f"{wheel}/pip"]
 
 
 def git_url(folder):

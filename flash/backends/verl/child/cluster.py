@@ -11,7 +11,7 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.utils.device import get_device_name
 
 from flash.backends.launch import CLUSTER_VARIABLE, environment_for_every_node
-from flash.backends.verl.child.patches import skip_ray_dashboard
+from flash.backends.verl.child.patches import free_ray_agent_port, skip_ray_dashboard
 from flash.errors import RunError
 from flash.plan.rules import RAY_CPUS_PER_GPU
 from flash.training.job import Job
@@ -22,6 +22,7 @@ def start_ray(job: Job, config: DictConfig) -> None:
         join_cluster(job)
         return
     skip_ray_dashboard()
+    free_ray_agent_port()
     options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init, resolve=True)
     options["runtime_env"] = {key: value for key, value in options["runtime_env"].items() if value}
     # "local" never joins a cluster that happens to be running on this machine.

@@ -16,7 +16,7 @@ quickstart: install
 	test -d quickstart || $(BIN)/flash init quickstart
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
-test: install .venv/.dev
+test: install .venv/.dev .venv/sky
 	$(BIN)/pytest
 
 gpu-test: install .venv/.dev
@@ -35,13 +35,18 @@ docs: install
 pins: $(BIN)/uv
 	$(BIN)/uv lock --quiet
 	$(EXPORT) --no-dev -o requirements/base.txt
-	$(EXPORT) --no-dev --extra gpu -o requirements/gpu.txt
+	$(EXPORT) --no-dev --extra gpu --extra storage -o requirements/gpu.txt
 	$(EXPORT) -o requirements/dev.txt
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Flash needs Python 3.11 or 3.12: make PYTHON=/path/to/it"; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
+
+# For one test. SkyPilot's pins differ from Flash's, so it is kept apart.
+.venv/sky: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python skypilot==0.14.1
 
 # uv leaves bytecode out by default, which would slow the start of every process.
 .venv/.%: requirements/%.txt pyproject.toml | $(BIN)/uv

@@ -81,6 +81,9 @@ def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, p
     assert all(line["grad_norm"] > 0 and line["rollout_kl"] < 0.002 for line in steps_of(job))
     assert any("raylet" in command for command in processes) == (pin == "single_process=false")
     assert not any("dashboard/dashboard.py" in command for command in processes)
+    assert all(
+        "--listen-port=0 " in command for command in processes if "--raylet_socket" in command
+    )
 
 
 def test_episodes_run_ahead_through_verls_agent_loop(make_job, project):

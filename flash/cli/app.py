@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO, cast
 
 import typer
 
-from flash import __version__
+from flash.channel import release_name
 from flash.cli import completion
 from flash.errors import FlashError
 from flash.redact import RedactedStream
@@ -66,7 +66,7 @@ Detach = Annotated[
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"flash {__version__}")
+        print(f"flash {release_name()}")
         raise typer.Exit
 
 
@@ -384,10 +384,12 @@ def runs_resume(
 ) -> None:
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
     from flash.cli.arguments import leading_path
-    from flash.runs.catalog import find_run, named_step
+    from flash.cli.output import warn
+    from flash.runs.catalog import named_step
+    from flash.workers.current import find_current_run
 
     name, assignments = leading_path(words, os.path.isdir)
-    run = find_run(name)
+    run = find_current_run(name, warn)
     from flash.cli.train import resume_training
 
     _start(detach, resume_training, run, named_step(name, run), assignments, as_json)

@@ -21,9 +21,11 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
+    worker = config.worker.with_paths(lambda key, path: _absolute(key, path, origins))
+
     def resolved(key: str, value: str | None, resolve: "_Resolver") -> str | None:
-        if value is None:
-            return None
+        if value is None or worker.is_mounted(value):
+            return value
         try:
             return resolve(key, value, origins)
         except (OSError, ValueError) as error:
@@ -66,6 +68,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
             "lora": config.lora.model_copy(update=lora),
             "teacher": config.teacher.model_copy(update=teacher),
             "tools": config.tools.model_copy(update=tools),
+            "worker": worker,
         }
     )
 

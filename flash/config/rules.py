@@ -7,6 +7,7 @@ from flash.config.origins import Origins
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
 from flash.config.schema import Algorithm, RunConfig
+from flash.config.worker import worker_rules
 from flash.redact import redact
 
 _Rule = tuple[bool, str, str]
@@ -31,7 +32,8 @@ _IGNORED = {
 
 def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins) -> None:
     own = {"sft": [], "grpo": _grpo_rules(config), "opd": _opd_rules(config)}[algorithm]
-    for is_broken, key, message in own + _reward_rules(config) + _common_rules(config):
+    shared = _reward_rules(config) + _common_rules(config) + worker_rules(config.worker)
+    for is_broken, key, message in own + shared:
         if is_broken:
             raise origins.refuse(key, message)
 
@@ -53,7 +55,8 @@ def reward_of(algorithm: Algorithm, config: RunConfig) -> str | RewardSpec | Non
 def secret_variables(config: RunConfig) -> list[str]:
     """The environment variables that the config names as holding keys."""
     judges = (part for part in parts_of(config.environment).values() if isinstance(part, JudgePart))
-    return list(filter(None, [config.teacher.api_key_env, *(each.api_key_env for each in judges)]))
+    keys = [config.teacher.api_key_env, *(each.api_key_env for each in judges)]
+    return [*filter(None, keys), *config.worker.secrets]
 
 
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
@@ -215,7 +218,7 @@ def _common_rules(config: RunConfig) -> list[_Rule]:
             "the embedded backend uses one device. Set worker.gpus=1, or worker.backend=verl.",
         ),
         (
-            worker.backend == "embedded" and worker.gpu is not None,
+            worker.backend == "embedded" and worker.named_gpu is not None,
             "worker.gpu",
             "worker.gpu plans for verl, but worker.backend is embedded. Remove one of them.",
         ),

@@ -93,3 +93,5 @@ class Machine:
     memory_bytes: int = 128 << 30
     has_flashinfer: bool = True
     has_mps: bool = False
+    nodes: int = 1
+    """How many hosts the GPUs are spread over, evenly."""

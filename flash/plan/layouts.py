@@ -39,6 +39,7 @@ class Problem:
     gpu: Gpu
     gpus: int
     pins: EngineConfig
+    nodes: int = 1
 
     @property
     def is_single_process(self) -> bool:
@@ -54,10 +55,9 @@ class Problem:
 
     def layouts(self) -> Iterator[Layout]:
         """Every permitted layout at its smallest, fastest first."""
-        pins = self.pins
-        sizes = [
-            n for n in range(1, self.gpus + 1) if rules.splits_evenly(self.model, self.gpus, n)
-        ]
+        # An engine stays on one node, where its GPUs have a fast link.
+        pins, gpus = self.pins, self.gpus // self.nodes
+        sizes = [n for n in range(1, gpus + 1) if rules.splits_evenly(self.model, gpus, n)]
         for choices in product(
             _unless_pinned(pins.tensor_parallel_size, sizes),
             _unless_pinned(pins.offload_trainer, [False, True]),

@@ -73,8 +73,9 @@ def check_verl_pins(problem: Problem) -> None:
     merging = rules.merge_adapter(model, problem.is_single_process)
     if pins.merge_adapter and not merging.value:
         raise _bad_pin(pins, "merge_adapter", merging.reason)
-    if not rules.splits_evenly(model, gpus, pins.tensor_parallel_size or 1):
-        reason = f"it must divide the {gpus} GPUs and the model's {model.heads} attention heads"
+    each = gpus // problem.nodes
+    if not rules.splits_evenly(model, each, pins.tensor_parallel_size or 1):
+        reason = f"it must divide the {each} GPUs and the model's {model.heads} attention heads"
         raise _bad_pin(pins, "tensor_parallel_size", reason)
     if pins.max_lora_rank and pins.max_lora_rank < problem.load.lora_rank:
         raise _bad_pin(pins, "max_lora_rank", f"the adapter's rank is {problem.load.lora_rank}")
@@ -153,9 +154,9 @@ def _fixes(problem: Problem) -> Iterator[str]:
     larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
     if gpu := next((gpu for gpu in larger if fits(replace(problem, gpu=gpu))), None):
         yield f"worker.gpu={gpu.key}"
-    more = [gpus for gpus in (2, 4, 8) if gpus > problem.gpus]
+    more = [gpus * problem.nodes for gpus in (2, 4, 8) if gpus * problem.nodes > problem.gpus]
     if gpus := next((gpus for gpus in more if fits(replace(problem, gpus=gpus))), None):
-        yield f"worker.gpus={gpus}"
+        yield f"worker.gpus={gpus // problem.nodes}"
     elif gpu is None and fits(replace(problem, gpu=CATALOGUE["b200"], gpus=8)):
         yield "worker.gpu=b200 worker.gpus=8"
 

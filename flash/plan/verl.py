@@ -22,7 +22,7 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
             f"{gpu.capability_text}) lacks. Set worker.backend=embedded."
         )
     pins = relevant_pins(pins, load.generates)
-    problem = Problem(model, load, gpu, machine.gpus, pins)
+    problem = Problem(model, load, gpu, machine.gpus, pins, machine.nodes)
     check_workload(model, load, pins)
     check_verl_pins(problem)
     layout = problem.solve()

@@ -160,7 +160,8 @@ class Recovery:
                 "hold, or use shorter sequences, a smaller model or a larger machine.",
                 failure.kind,
             )
-        config = planned.loaded.config.model_copy(update={"output": job.config.output})
+        named = {"model": job.config.model, "output": job.config.output}
+        config = planned.loaded.config.model_copy(update=named)
         self._job = replace(job, config=config, plan=planned.plan, overrides=planned.overrides)
         self._planned = planned
         write_setup(self._job, planned)

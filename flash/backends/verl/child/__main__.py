@@ -20,7 +20,11 @@ PRELOADS = {"sft": ["sft"], "lone": ["lone_backend", "lone_server"], "ray": ["ba
 def work(job: Job, events: Events) -> None:
     os.environ[EVENTS_VARIABLE] = str(job.run.events_file)
     events.phase("starting verl")
-    if job.algorithm == "sft":
+    if job.algorithm == "sft" and job.config.worker.nodes > 1:
+        from flash.backends.verl.child.sft_nodes import fit_across_nodes
+
+        fit_across_nodes(job, events)
+    elif job.algorithm == "sft":
         from flash.backends.verl.child.sft import LoraSftTrainer
 
         os.environ.update(LONE_RANK if job.plan.gpus == 1 else {})

@@ -107,7 +107,7 @@ class VerlBackend:
         rollout, gpus = config.actor_rollout_ref.rollout, config.trainer.n_gpus_per_node
         return [
             LoraReplica(rank, rollout, config.actor_rollout_ref.model, gpus)
-            for rank in range(gpus // rollout.tensor_model_parallel_size)
+            for rank in range(self._job.plan.gpus // rollout.tensor_model_parallel_size)
         ]
 
     async def _load_trainer(self) -> None:

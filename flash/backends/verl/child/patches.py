@@ -1,7 +1,7 @@
 """Every change to another library's behaviour that no extension point allows."""
 
 import inspect
-from functools import cache
+from functools import cache, partial
 
 import ray
 import torch
@@ -19,6 +19,14 @@ def skip_ray_dashboard() -> None:
     if not all(line in caller for line in expected):
         raise _unexpected(f"Ray {ray.__version__} starts")
     services.start_api_server = lambda *_, **__: ("", None)
+
+
+def free_ray_agent_port() -> None:
+    """The one port of a private Ray that is fixed, and that ray.init has no argument for."""
+    parameter = ray._private.parameter
+    if "dashboard_agent_listen_port" not in inspect.signature(parameter.RayParams).parameters:
+        raise _unexpected(f"Ray {ray.__version__} chooses its ports")
+    parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)
 
 
 def widen_logprob_kernel() -> None:

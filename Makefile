@@ -17,7 +17,7 @@ quickstart: install
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
 test: install .venv/.dev .venv/sky
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 gpu-test: install .venv/.dev
 	$(BIN)/pytest -s benchmarks --gsm8k=$(GSM8K)

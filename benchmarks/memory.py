@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.watch import watch
-from benchmarks.workloads import ROOT, TASKS, Bench, Task
+from benchmarks.workloads import ROOT, SHARE, TASKS, Bench, Task
 from flash.backends.verl.mirrors import VLLM
 from flash.runs.jsonl import Follower, Record
 
@@ -65,7 +65,8 @@ def measure(bench: Bench, name: str) -> Record | None:
         config["teacher"] = {"model": bench.model(case.teacher)}
     config_file.write_text(json.dumps(config))
     program = ["benchmarks.smaller_card", case.card] if case.card else ["flash", "train"]
-    command = [sys.executable, "-m", *program, case.algorithm, str(config_file), *case.settings]
+    command = [sys.executable, "-m", *program, case.algorithm, str(config_file)]
+    command += [SHARE, *case.settings]
     files = (folder / "output.log", run / "metrics.jsonl")
     watched = watch(command, {}, *files, case.task.steps, counts_leader=False)
     if len(watched.steps) < case.task.steps:

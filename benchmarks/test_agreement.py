@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.workloads import LEARNING, ROOT
+from benchmarks.workloads import LEARNING, ROOT, SHARE
 from flash.backends.embedded.backend import EmbeddedBackend
 from flash.backends.launch import launch_for
 from flash.backends.verl.child.__main__ import LONE_RANK
@@ -55,7 +55,7 @@ def runs(bench, request):
 
     def train(name):
         config = write_config(bench, name)
-        command = [sys.executable, "-m", "flash", "train", "grpo", config, *RUNS[name]]
+        command = [sys.executable, "-m", "flash", "train", "grpo", config, SHARE, *RUNS[name]]
         variables = environment | VARIABLES.get(name, {})
         ended = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stderr

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import psutil
 import pytest
 
-from benchmarks.workloads import ROOT, TASKS
+from benchmarks.workloads import ROOT, SHARE, TASKS
 from flash.runs.directory import RunDirectory
 
 pytestmark = pytest.mark.timeout(1800)
 TASK = replace(TASKS["small"], prompts=4, completion_tokens=64, steps=8, learning_rate=2e-3)
-SETTINGS = ("train.save_every=2", "engine.agent_loop_workers=1", "worker.share_gpus=true")
+SETTINGS = ("train.save_every=2", "engine.agent_loop_workers=1", SHARE)
 SHORT_PASS, ON_RAY = "engine.micro_batch_tokens=1024", "engine.single_process=false"
 FAR = ("train.steps=20", "train.learning_rate=5e-3")
 FLASH = [sys.executable, "-m", "flash"]

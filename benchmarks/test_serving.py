@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from benchmarks.test_recovery import FLASH, SHORT_PASS, on_the_gpu
-from benchmarks.workloads import ROOT
+from benchmarks.workloads import ROOT, SHARE
 
 pytestmark = pytest.mark.timeout(900)
 KEY = "benchmark-key-1"
@@ -32,7 +32,7 @@ def run(bench):
     folder = bench.folder / "serving"
     flash("init", folder)
     settings = (f"model={bench.small_model}", "worker.backend=embedded", "data.eval=null")
-    flash("train", "sft", folder / "flash.yaml", *settings, f"output={folder / 'run'}")
+    flash("train", "sft", folder / "flash.yaml", *settings, SHARE, f"output={folder / 'run'}")
     return folder / "run"
 
 

@@ -16,6 +16,7 @@ SYSTEM_PROMPT = 'Solve the problem step by step. End with "The answer is N."'
 VARIED_REWARD = ROOT / "benchmarks" / "varied_reward.py"
 SHAPED_REWARD = ROOT / "examples" / "gsm8k" / "environment.py"
 MAX_PROMPT_TOKENS = 256
+SHARE = "worker.share_gpus=true"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from uuid import uuid4
 
 import pytest
 
-from flash.errors import InputError
 from flash.plan.gpus import MIB
 from flash.workers import planning
 from flash.workers.cards import own_cards
@@ -81,20 +81,24 @@ def test_a_containers_limits_win_over_the_hosts_size(tmp_path, files):
     assert usable_cpus(tmp_path) == unlimited
 
 
-def test_two_runs_take_different_cards_and_a_third_is_refused(cards, monkeypatch):
+def test_two_runs_take_different_cards_and_a_third_waits_for_one(cards, monkeypatch):
+    def end_the_second(message):
+        told.append(message)
+        second.close()
+
     cards("0,1")
-    monkeypatch.setattr("flash.workers.cards.PATIENCE_SECONDS", 0)
     # A claim holds for the whole machine, on which other tests may be running.
-    unique = [replace(card, uuid=uuid4().hex) for card in visible_cards()]
+    unique, told = [replace(card, uuid=uuid4().hex) for card in visible_cards()], []
     monkeypatch.setattr("flash.workers.cards.visible_cards", lambda: unique)
-    with own_cards(1, may_share=False):
+    with own_cards(1, False, told.append), ExitStack() as second:
         assert [gpu.key for gpu in local_gpus()] == ["h100"]
-        with own_cards(1, may_share=False):
+        second.enter_context(own_cards(1, False, told.append))
+        assert [gpu.name for gpu in local_gpus()] == ["NVIDIA Future 9"] and not told
+        with own_cards(1, False, end_the_second):
             assert [gpu.name for gpu in local_gpus()] == ["NVIDIA Future 9"]
-            with pytest.raises(InputError, match=r"hold 2 of this machine's 2.*share_gpus"):
-                own_cards(1, may_share=False).__enter__()
-        with own_cards(2, may_share=True):
+        with own_cards(2, True, told.append):
             assert os.environ["CUDA_VISIBLE_DEVICES"] == "1,0"
-    with own_cards(2, may_share=False):
+    with own_cards(2, False, told.append):
         assert len(local_gpus()) == 2
+    assert len(told) == 1 and "hold 2 of this machine's 2" in told[0]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"

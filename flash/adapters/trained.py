@@ -1,5 +1,6 @@
 """The adapter that a command was pointed at, with the config that it was trained under."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from flash.config.schema import Algorithm, RunConfig
 from flash.errors import InputError
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.redact import MARK
-from flash.runs.catalog import find_run, named_step, summarize
+from flash.runs.catalog import named_step, summarize
 from flash.runs.checkpoints import checksum, damage
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.setup import read_object
+from flash.workers.current import Warn, find_current_run
 
 MODEL_KEYS = ("model", "trust_remote_code", "data.system_prompt", "data.chat_template_kwargs")
 SERVING_KEYS = (
@@ -92,10 +94,10 @@ class Trained:
         return warnings
 
 
-def find_trained(name: str | None) -> Trained:
+def find_trained(name: str | None, warn: Warn = warnings.warn) -> Trained:
     """A run's adapter, or with RUN/step-N a checkpoint's."""
     name = name and _without_inner_folder(Path(name))
-    run = find_run(name)
+    run = find_current_run(name, warn)
     summary, step = summarize(run), named_step(name, run)
     adapter = run.adapter if step is None else run.checkpoint(step)
     if step is not None and (problem := damage(adapter)):

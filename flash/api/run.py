@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
@@ -19,10 +20,12 @@ from flash.cli.progress import waiting
 from flash.config.load import Draft
 from flash.errors import InputError
 from flash.report.page import SAMPLE_MEGABYTES, write_report
-from flash.runs.catalog import find_run, named_step, summarize
+from flash.runs.catalog import named_step, summarize
+from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.samples import read_samples
 from flash.runs.setup import read_config, read_plan
+from flash.workers.current import bring_up_to_date, find_current_run
 
 if TYPE_CHECKING:
     from flash.adapters.serving.server import Server
@@ -34,8 +37,13 @@ class Run:
     def __init__(self, name: PathLike | None = None) -> None:
         """By directory, by name under ./runs, or as RUN/step-N. Without a name, the newest."""
         text = None if name is None else os.fspath(name)
-        self._run = find_run(text)
-        self._step = named_step(text, self._run)
+        self._directory = find_current_run(text, warnings.warn)
+        self._step = named_step(text, self._directory)
+
+    @property
+    def _run(self) -> RunDirectory:
+        bring_up_to_date(self._directory, warnings.warn)
+        return self._directory
 
     def __fspath__(self) -> str:
         """So that a run can be the value of lora.init_from."""
@@ -46,7 +54,7 @@ class Run:
 
     @property
     def path(self) -> Path:
-        return self._run.path
+        return self._directory.path
 
     @property
     def state(self) -> Literal["running", "succeeded", "failed", "cancelled"]:
@@ -171,10 +179,10 @@ class Run:
 
     def cancel(self, now: bool = False) -> None:
         """As `flash runs cancel`, for a run that another process owns."""
-        from flash.runs.stopping import cancel
+        from flash.cli.runs import cancel_run
 
-        if self._run.is_owned():
-            cancel(self._run, now)
+        with hushed(True):
+            cancel_run(str(self.path), now, as_json=False)
 
     def _trained(self, values: Values | None, usable_keys: tuple[str, ...]) -> Trained:
         return find_trained(os.fspath(self)).changed(plain(values or {}), usable_keys)

@@ -401,7 +401,9 @@ def _trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained"
     from flash.config.load import parse_assignment
 
     name, assignments = leading_path(words, os.path.isdir)
-    return find_trained(name).changed(dict(map(parse_assignment, assignments)), usable_keys)
+    from flash.cli.output import warn
+
+    return find_trained(name, warn).changed(dict(map(parse_assignment, assignments)), usable_keys)
 
 
 def _start(detach: bool, work: Callable[..., None], *arguments: object) -> None:

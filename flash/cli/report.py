@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from flash.cli.output import print_json, say, short_path
+from flash.cli.output import print_json, say, short_path, warn
 from flash.report.page import write_report
 
 
 def show_report(names: list[str], target: Path | None, megabytes: float, as_json: bool) -> None:
-    path = write_report(names, target, megabytes)
+    path = write_report(names, target, megabytes, warn)
     size = path.stat().st_size
     if as_json:
         print_json({"path": str(path), "bytes": size})

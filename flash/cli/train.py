@@ -114,7 +114,7 @@ def _planned(
         keep_secret(variable)
     with (
         _scratch(loaded) as scratch,
-        nullcontext() if dry_run else backend_standing_by(loaded, scratch),
+        nullcontext() if dry_run else backend_standing_by(loaded, scratch, warn),
     ):
         with trial_pools(loaded) as pools:
             planned = plan_run(loaded, scratch, will_train=not dry_run)

@@ -31,7 +31,7 @@ class WorkerConfig(Section):
     gpus: Int = Field(1, ge=1, le=1024)
     """How many GPUs to use on each machine."""
     share_gpus: bool = False
-    """Allow cards that another Flash run on the machine has taken."""
+    """Use cards that another Flash run on the machine has taken, instead of waiting for them."""
     kind: Literal["auto", "local", "ray", "skypilot"] = "auto"
     """This machine, a Ray cluster, or a rented one. `auto` is `ray` with an `address`, and else
     `local`."""

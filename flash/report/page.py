@@ -1,6 +1,7 @@
 """Puts the page together. Runs' text is in it only as JSON, which the script shows as text."""
 
 import json
+import warnings
 from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,8 +14,9 @@ from flash import __version__
 from flash.errors import InputError
 from flash.report.facts import config_differences, run_facts
 from flash.report.groups import Budget
-from flash.runs.catalog import find_run, named_step
+from flash.runs.catalog import named_step
 from flash.runs.directory import RunDirectory, now
+from flash.workers.current import Warn, find_current_run
 
 SAMPLE_MEGABYTES = 8.0
 MOST_MEGABYTES = 200
@@ -23,15 +25,18 @@ _OPENING = b"<!doctype html>\n<!-- Written by flash runs report. -->"
 
 
 def write_report(
-    names: Sequence[str], target: Path | None = None, megabytes: float = SAMPLE_MEGABYTES
+    names: Sequence[str],
+    target: Path | None = None,
+    megabytes: float = SAMPLE_MEGABYTES,
+    warn: Warn = warnings.warn,
 ) -> Path:
     """Without names, the newest run. RUN/step-N makes sure of that step's completions."""
     if not 0 <= megabytes <= MOST_MEGABYTES:
         raise InputError(
             f"--samples-mb should be from 0 to {MOST_MEGABYTES}, which a browser opens."
         )
-    runs = {(run := find_run(name)): named_step(name, run) for name in names}
-    runs = runs or {find_run(None): None}
+    runs = {(run := find_current_run(name, warn)): named_step(name, run) for name in names}
+    runs = runs or {find_current_run(None, warn): None}
     if target is None:
         target = (next(iter(runs)).path if len(runs) == 1 else Path()) / "report.html"
     _check_replaceable(target)

@@ -20,7 +20,7 @@ from flash.runs.standby import standing_by
 from flash.runs.supervisor import Observer
 from flash.training.job import Job
 from flash.training.loop import copy_adapter
-from flash.workers.cards import own_cards
+from flash.workers.cards import Tell, own_cards
 from flash.workers.planning import PlannedRun, choose_machine
 from flash.workers.records import INPUTS_FILE, fingerprints, write_setup
 from flash.workers.recovery import Recovery
@@ -29,7 +29,7 @@ PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
 
 
 @contextmanager
-def backend_standing_by(loaded: LoadedConfig, scratch: Path) -> Iterator[None]:
+def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print) -> Iterator[None]:
     """Takes the cards. The backend then imports its libraries while this process reads the model
     and the data."""
     machine, uses_verl = choose_machine(loaded, will_train=True)
@@ -39,7 +39,7 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path) -> Iterator[None]:
     backend, worker = "verl" if uses_verl else "embedded", loaded.config.worker
     needs_cards = uses_verl or (machine.gpu and loaded.config.engine.device in (None, "cuda"))
     with (
-        own_cards(worker.gpus, worker.share_gpus) if needs_cards else nullcontext(),
+        own_cards(worker.gpus, worker.share_gpus, tell) if needs_cards else nullcontext(),
         standing_by(backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)),
     ):
         yield

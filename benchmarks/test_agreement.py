@@ -122,7 +122,8 @@ def test_the_gradient_agrees_with_the_embedded_reference(bench, monkeypatch):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_sampler_and_trainer_agree(runs, name):
-    steps = runs[name].result()
+    # A step whose groups are all flat makes no pass.
+    steps = [step for step in runs[name].result() if step["flat_groups"] < 1]
     kl, error = (fmean(s[key] for s in steps) for key in ("rollout_kl", "rollout_prob_error"))
     print(f"\n{name}: KL {kl:.5f}, probability error {error:.4f}")
     if name == "fp8":

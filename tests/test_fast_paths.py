@@ -136,6 +136,28 @@ def test_a_faulty_fused_layer_is_caught_and_undone(tiny_model, monkeypatch, faul
     assert_same(outcome(model, scorer, packing=False), expected)
 
 
+def test_a_small_update_still_counts_in_bfloat16_when_the_probe_fails(tiny_model, monkeypatch):
+    def share_kept():
+        with torch.no_grad(), model.autocast():
+            change = layer(inputs).float() - layer.base_layer(inputs).float()
+        return float((change * exact).sum() / exact.square().sum())
+
+    spec = resolve_adapter(build_skeleton(tiny_model, False), LoraConfig(rank=4))
+    model = AdaptedModel(load_base(tiny_model, torch.bfloat16, False), spec, 0, "tiny")
+    layer = next(module for module in model.module.modules() if hasattr(module, "lora_B"))
+    down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
+    torch.manual_seed(0)
+    inputs = torch.randn(4096, down.shape[1]).bfloat16()
+    up.normal_(std=3e-5)
+    exact = inputs.float() @ (up @ down).T * layer.scaling["default"]
+    unfused = share_kept()
+    monkeypatch.setattr("flash.training.fusion_probe.LEAST_COSINE", 2)
+
+    assert enable_fusion(model, TokenScorer(model, tiny.VOCAB, 1.0), tiny.VOCAB, packing=False)
+
+    assert unfused < 0.7 and share_kept() == pytest.approx(1, abs=0.05)
+
+
 @given(
     st.lists(
         st.tuples(st.integers(1, 60), st.lists(st.integers(1, 40), min_size=1, max_size=9)),

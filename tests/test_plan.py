@@ -63,6 +63,7 @@ def test_slots_follow_the_step(sequences, slots):
         ({}, 8),
         ({"model": "dense-4b"}, 1),
         ({"merge_adapter": False}, 1),
+        ({"fused_layers": False}, 1),
         ({"gpus": 2}, 1),
         ({"model": "dense-4b", "decode_stride": 4}, 4),
     ],

@@ -36,7 +36,8 @@ def test_a_refused_run_leaves_no_waiting_process():
     assert children() <= before
 
 
-def test_a_process_that_waits_for_another_launch_never_gets_the_job(make_job):
+def test_a_process_that_waits_for_another_launch_never_gets_the_job(make_job, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     job, before = make_job(), children()
     with standing_by(backend_launch("embedded", "grpo", 1, job.cpus + 1, job.scratch)):
         assert children() - before

@@ -30,11 +30,9 @@ def plan(
     worker: dict[str, object] = {} if gpu is None else {"worker.gpu": gpu, "worker.backend": "verl"}
     worker |= {} if gpus is None else {"worker.gpus": gpus}
     loaded = _load(algorithm, config, {**(values or {}), **worker})
-    from flash.workers.inputs import scratch_folder
-    from flash.workers.planning import plan_run
+    from flash.cli.plan import plan_anywhere, plan_json
 
-    with scratch_folder() as scratch:
-        return Plan.of(redact_values(plan_run(loaded, scratch, will_train=False).as_json()))
+    return Plan.of(redact_values(plan_json(*plan_anywhere(loaded))))
 
 
 def train(

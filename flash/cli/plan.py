@@ -7,6 +7,7 @@ from flash.cli.output import duration, print_json, say, table, warn
 from flash.config.load import LoadedConfig
 from flash.errors import count
 from flash.plan.settings import gib
+from flash.runs.jsonl import Record
 from flash.workers.inputs import scratch_folder
 from flash.workers.planning import PlannedRun, plan_run
 
@@ -14,20 +15,27 @@ if TYPE_CHECKING:
     from flash.workers.remote.rental import Rental
 
 
-def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
-    rental = None
+def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, "Rental | None"]:
+    """For this machine or a remote worker, with what renting that would cost."""
     with scratch_folder() as scratch:
         if loaded.config.worker.place == "local":
-            planned = plan_run(loaded, scratch, will_train=False)
-        else:
-            from flash.workers.remote.preview import preview
+            return plan_run(loaded, scratch, will_train=False), None
+        from flash.workers.remote.preview import preview
 
-            seen = preview(loaded, scratch, will_train=False)
-            assert seen.planned
-            planned, rental = seen.planned, seen.rental
-            planned.warnings.extend(seen.warnings)
+        seen = preview(loaded, scratch, will_train=False)
+        assert seen.planned
+        seen.planned.warnings.extend(seen.warnings)
+        return seen.planned, seen.rental
+
+
+def plan_json(planned: PlannedRun, rental: "Rental | None") -> Record:
+    return planned.as_json() | {"rental": rental and rental.as_json()}
+
+
+def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
+    planned, rental = plan_anywhere(loaded)
     if as_json:
-        print_json(planned.as_json() | {"rental": rental and rental.as_json()})
+        print_json(plan_json(planned, rental))
     else:
         print_plan(planned)
     if rental and not as_json:

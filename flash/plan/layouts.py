@@ -11,7 +11,7 @@ from flash.plan import memory, rules
 from flash.plan.facts import ModelShape, Workload
 from flash.plan.gpus import Gpu
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
-from flash.plan.settings import Memory
+from flash.plan.settings import Memory, Setting
 
 T = TypeVar("T")
 
@@ -40,6 +40,11 @@ class Problem:
     gpus: int
     pins: EngineConfig
     nodes: int = 1
+
+    @property
+    def merging(self) -> Setting[bool]:
+        is_fused = self.pins.fused_layers is not False
+        return rules.merge_adapter(self.model, self.is_single_process, is_fused)
 
     @property
     def is_single_process(self) -> bool:
@@ -161,7 +166,7 @@ class Problem:
     def _engine_parts(self, layout: Layout) -> dict[str, int]:
         model, load, pins = self.model, self.load, self.pins
         rank = pins.max_lora_rank or rules.max_lora_rank(load).value
-        merges = rules.merge_adapter(model, self.is_single_process).value
+        merges = self.merging.value
         beside = 0 if merges and pins.merge_adapter is not False else rank
         served = model.parameters + load.lora_parameters * beside // load.lora_rank
         parts = {

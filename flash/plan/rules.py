@@ -116,7 +116,11 @@ def single_process(gpus: int) -> Setting[bool]:
     return Setting(True, "one GPU needs no Ray, and its libraries are then imported once")
 
 
-def merge_adapter(model: ModelShape, is_single_process: bool) -> Setting[bool]:
+def merge_adapter(
+    model: ModelShape, is_single_process: bool, is_fused: bool = True
+) -> Setting[bool]:
+    if not is_fused:
+        return Setting(False, "unfused layers round away small updates, which merging would keep")
     if not is_single_process:
         return Setting(False, "the engine is in another process than the trainer's weights")
     if model.experts or not model.packable:

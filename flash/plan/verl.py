@@ -43,7 +43,7 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
         "packing": rules.packing(model),
         "fused_layers": Setting(True, "they make fewer trips through memory, and keep less"),
         "single_process": rules.single_process(machine.gpus),
-        "merge_adapter": rules.merge_adapter(model, problem.is_single_process),
+        "merge_adapter": problem.merging,
         "max_lora_rank": rules.max_lora_rank(load),
         "enforce_eager": rules.enforce_eager(gpu),
         "attention_backend": rules.attention_backend(gpu, machine, layout.fp8),

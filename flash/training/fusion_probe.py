@@ -1,5 +1,7 @@
 """Turns fused layers on only after seeing, on this model and device, that they change nothing."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,12 +17,13 @@ LENGTH = 48
 # Over so few random tokens, bfloat16 alone has moved the norm by 8%. This catches gross faults.
 LEAST_COSINE = 0.85
 NORM_TOLERANCE = 0.3
+NORM_FACTOR = 4
 
 
 def enable_fusion(
     model: LanguageModel, scorer: TokenScorer, vocab_size: int, packing: bool
 ) -> str | None:
-    """Returns why the layers stay as they were, or None once they are fused."""
+    """Returns None once the layers are fused, or else why at most the adapter's are."""
     rows = np.random.RandomState(0).randint(vocab_size, size=(2, LENGTH))
     sequences = [TrainSequence(row, np.arange(1, LENGTH), 1.0) for row in rows]
     batch = lay_out(sequences, packing, model.device)
@@ -36,20 +39,28 @@ def enable_fusion(
         model.module.zero_grad()
         return flat
 
-    expected, with_kernels = outcome(), model.device.type == "cuda"
-    # A vision tower is left alone, since this probe does not pass through it.
-    changed = fuse(model.language, with_kernels)
-    scorer.is_fused = with_kernels
-    try:
-        problem = _difference(outcome(), expected)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton and its C compiler have errors of their own.
-        problem = first_line(error)
-        model.module.zero_grad()
-    if problem:
-        unfuse(changed)
-        scorer.is_fused = False
+    def attempt(with_kernels: bool, judge: Callable[[Tensor, Tensor], str | None]) -> str | None:
+        # A vision tower is left alone, since this probe does not pass through it.
+        changed = fuse(model.language, with_kernels)
+        scorer.is_fused = with_kernels
+        try:
+            problem = judge(outcome(), expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton and its C compiler have errors of their own.
+            problem = first_line(error)
+            model.module.zero_grad()
+        if problem:
+            unfuse(changed)
+            scorer.is_fused = False
+        return problem
+
+    expected = outcome()
+    problem = attempt(model.device.type == "cuda", _difference)
+    if problem and weights:
+        # peft adds the adapter to a result that is already in bfloat16, which erases much of a
+        # small update. The trainer would then lag behind an engine that has it merged.
+        attempt(False, _lost_gradient)
     return problem
 
 
@@ -59,3 +70,9 @@ def _difference(found: Tensor, expected: Tensor) -> str | None:
     if cosine >= LEAST_COSINE and abs(ratio - 1) <= NORM_TOLERANCE:
         return None
     return f"their result had a cosine of {cosine:.2f} to the plain one, and {ratio:.2f} its norm"
+
+
+def _lost_gradient(found: Tensor, expected: Tensor) -> str | None:
+    """In some models, any change of rounding turns the gradient. Only its size can be judged."""
+    ratio = float(found.norm() / expected.norm())
+    return None if 1 / NORM_FACTOR <= ratio <= NORM_FACTOR else "the gradient is lost"

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from flash.cli import check
-from flash.config.reward import RewardConfig
+from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 
 
@@ -15,8 +15,8 @@ def checked(prepare, tokenizer, monkeypatch, capsys):
         data = prepare([{"question": "Sum?", "answer": "So\n#### 4"}, {}], algorithm)
         inputs = SimpleNamespace(chat=Chat(tokenizer), data=data, warnings=[], steps=1)
         monkeypatch.setattr(check, "read_inputs", lambda *_: inputs)
-        config = SimpleNamespace(environment=environment, reward=RewardConfig())
-        check.check_inputs(SimpleNamespace(algorithm=algorithm, config=config))
+        config = RunConfig(model="none", data={"train": "none"}, environment=environment)
+        check.check_inputs(SimpleNamespace(algorithm=algorithm, config=config), episodes=0)
         return capsys.readouterr().out
 
     return run

@@ -41,7 +41,7 @@ def test_the_template_is_a_project_that_checks(flash, vision_model, tmp_path, mo
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     monkeypatch.chdir(tmp_path)
 
-    checked = flash("check", "grpo", f"model={vision_model()}")
+    checked = flash("check", "grpo", f"model={vision_model()}", "--episodes", "0")
 
     assert checked.code == 0 and "warning" not in checked.err, checked.err
     assert "<image> x 4" in checked.out

@@ -26,7 +26,8 @@ def test_a_task_alone_gives_a_reward_and_the_same_data_in_every_process(
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     # This task draws from a set.
     words = ["environment=reasoning-gym:ransom_note", "environment.ransom_note.rows=20"]
-    result = flash("check", "grpo", f"model={tiny_model}", *words, "rollout.max_prompt_tokens=700")
+    check = ("check", "grpo", "--episodes", "0", f"model={tiny_model}")
+    result = flash(*check, *words, "rollout.max_prompt_tokens=700")
     assert (result.code, result.err) == (0, "")
     assert "between <answer> and </answer>" in result.out and "ransom_note 1" in result.out
     monkeypatch.setenv("PYTHONHASHSEED", "2")

@@ -14,7 +14,7 @@ from flash.workers.inputs import Inputs
 from flash.workers.machine import this_machine
 from flash.workers.trials import play_trial
 
-EPISODES = 16
+EPISODES, ROUNDS = 16, 4
 LARGEST_ON_A_CPU = 1_000_000_000
 
 
@@ -28,7 +28,8 @@ def show_trial(
         return
     try:
         with console.status("playing episodes (--episodes 0 skips this)"):
-            rollouts = play_trial(pools, loaded, inputs, scratch, episodes or EPISODES)
+            extent = (episodes, 1) if episodes else (EPISODES, ROUNDS)
+            rollouts = play_trial(pools, loaded, inputs, scratch, *extent)
     except InputError as error:
         if episodes:
             raise

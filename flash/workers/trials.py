@@ -46,17 +46,18 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
 
 
 def play_trial(
-    pools: Pools, loaded: LoadedConfig, inputs: Inputs, scratch: Path, episodes: int
+    pools: Pools, loaded: LoadedConfig, inputs: Inputs, scratch: Path, episodes: int, rounds: int
 ) -> Rollouts:
-    """With the model as training would start from it, in this process."""
+    """With the model as training would start from it, in this process.
+
+    Rare successes are enough to learn from, so further rounds follow while no rewards differ.
+    """
     from flash.backends.embedded.backend import EmbeddedBackend
 
     assert inputs.data and inputs.chat
     store, size = inputs.data.train.examples, min(GROUP_SIZE, episodes)
-    examples = store.take(range(min(len(store), -(-episodes // size))))
-    workload = replace(
-        inputs.workload, prompts_per_step=len(examples), group_size=size, teacher=None
-    )
+    groups = min(len(store), -(-episodes // size))
+    workload = replace(inputs.workload, prompts_per_step=groups, group_size=size, teacher=None)
     machine = this_machine()
     plan = plan_embedded(inputs.shape, workload, machine, EngineConfig())
     config = loaded.config.model_copy(update={"output": str(scratch / "trial")})
@@ -68,4 +69,12 @@ def play_trial(
     assert inputs.chat
     sampling = Sampling.of(config.rollout, job.end_tokens).reseeded(config.train.seed)
     with open_roller(job, EmbeddedBackend(job, inputs.chat), inputs.chat, pools) as roller:
-        return roller.roll(examples, size, sampling)
+        played = roller.roll(store.take(range(groups)), size, sampling)
+        for first in range(groups, min(len(store), rounds * groups), groups):
+            is_measured = any(rollout.score.value is not None for rollout in played.flat)
+            if not is_measured or played.flat_groups < len(played.groups):
+                break
+            rows = store.take(range(first, min(len(store), first + groups)))
+            more = roller.roll(rows, size, sampling.reseeded(first))
+            played = replace(played, groups=played.groups + more.groups)
+    return played

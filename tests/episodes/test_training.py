@@ -51,7 +51,7 @@ def test_check_plays_episodes_and_judges_their_rewards(flash, project, two_turns
 
     assert "trained |" in varied.out and "        | More" in varied.out
     assert "Rewards differ within 4 of 4 groups" in varied.out
-    assert "no group" in flat.err and flat.code == 0
+    assert "no group of these 16" in flat.err and flat.code == 0
     assert "no group" not in flash("check", "grpo", "--episodes", "0").err
 
 

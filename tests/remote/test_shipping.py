@@ -58,12 +58,12 @@ def test_the_environments_folder_goes_without_what_is_private_or_large(project, 
 
 
 def test_data_takes_along_only_the_images_that_its_rows_name(project):
-    write(project, "data/pictures/a.PNG", "shared/b.jpg", "data/pictures/unused.png")
-    nested = [{"role": "user", "content": [{"type": "image", "image": "../shared/b.jpg"}]}]
+    write(project, "data/pictures/a.PNG", "album/b.jpg", "data/pictures/unused.png")
+    nested = [{"role": "user", "content": [{"type": "image", "image": "../album/b.jpg"}]}]
     rows = [{"image": "pictures/a.PNG"}, {"messages": nested}, {"prompt": "x" * 5000 + ".png"}]
     tiny.write_rows(project / "data" / "part-1.jsonl", rows)
     cargo = gather("data.train=data/*.jsonl", "data.eval=null", "environment=null", algorithm="sft")
-    assert names(cargo, project) == {"data/part-1.jsonl", "data/pictures/a.PNG", "shared/b.jpg"}
+    assert names(cargo, project) == {"data/part-1.jsonl", "data/pictures/a.PNG", "album/b.jpg"}
 
 
 def test_an_image_named_by_its_whole_path_is_refused(project):

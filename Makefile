@@ -16,8 +16,9 @@ quickstart: install
 	test -d quickstart || $(BIN)/flash init quickstart
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
+# Three workers fill two cores, since many tests wait for other processes.
 test: install .venv/.dev .venv/sky
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 gpu-test: install .venv/.dev
 	$(BIN)/pytest -s benchmarks --gsm8k=$(GSM8K)

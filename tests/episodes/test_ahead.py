@@ -144,8 +144,9 @@ TWO_TURNS = (
 
 
 def test_a_run_ahead_learns_and_reports_its_staleness(make_job, project):
-    (project / "environment.py").write_text(SLOW)
-    job = make_job(*TWO_TURNS, "rollout.run_ahead=2", "train.steps=18", "rollout.group_size=8")
+    (project / "environment.py").write_text(SLOW.replace("0.5", "0.1"))
+    longer = ("train.steps=36", "rollout.group_size=16", "data.eval=null")
+    job = make_job(*TWO_TURNS, *longer, "rollout.run_ahead=2")
 
     steps = train_here(job)
 

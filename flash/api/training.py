@@ -11,10 +11,10 @@ from flash.api.values import PathLike, Values, plain
 from flash.cli.arguments import refuse_used_output
 from flash.cli.output import hushed
 from flash.config.load import PYTHON, Draft, LoadedConfig, load_config, load_draft
-from flash.config.rules import secret_variables
+from flash.config.rules import keep_secrets
 from flash.config.schema import Algorithm
 from flash.errors import InputError
-from flash.redact import keep_secret, redact_values
+from flash.redact import redact_values
 from flash.runs.catalog import new_run
 
 
@@ -70,6 +70,5 @@ def _load(algorithm: Algorithm, config: PathLike | Values | None, values: Values
         loaded = load_draft(algorithm, draft)
     else:
         loaded = load_config(algorithm, None if config is None else Path(config), (), plain(values))
-    for variable in secret_variables(loaded.config):
-        keep_secret(variable)
+    keep_secrets(loaded.config)
     return loaded

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from flash.config.schema import Algorithm
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 from flash.runs.standby import Launch, dismiss_unless
 from flash.training.job import Job, job_file
 

@@ -7,10 +7,9 @@ from typing import Any, cast, get_args
 
 from flash.config.load import LoadedConfig, load_config
 from flash.config.origins import COMMAND_LINE
-from flash.config.rules import secret_variables
+from flash.config.rules import keep_secrets
 from flash.config.schema import Algorithm
 from flash.errors import InputError
-from flash.redact import keep_secret
 from flash.runs.directory import RunDirectory
 
 
@@ -25,8 +24,7 @@ def load(
     name, assignments = leading_path(words, os.path.isfile)
     path = None if name is None else Path(name)
     loaded = load_config(cast(Algorithm, algorithm), path, assignments)
-    for variable in secret_variables(loaded.config):
-        keep_secret(variable)
+    keep_secrets(loaded.config)
     worker: dict[str, Any] = {} if gpu is None else {"worker.gpu": gpu, "worker.backend": "verl"}
     if gpus is not None:
         worker["worker.gpus"] = gpus

@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 
 _waiting_command: int | None = None
 """In the detached process, a pipe to the command that started it."""

@@ -13,9 +13,8 @@ from flash.cli.plan import print_headline, print_plan, show_plan
 from flash.cli.progress import Progress
 from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
 from flash.config.load import LoadedConfig
-from flash.config.rules import secret_variables
+from flash.config.rules import keep_secrets
 from flash.errors import RunError
-from flash.redact import keep_secret
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
@@ -110,8 +109,7 @@ def _planned(
         with console.status("fetching the weights"):
             return make_job(planned, scratch)
 
-    for variable in secret_variables(loaded.config):
-        keep_secret(variable)
+    keep_secrets(loaded.config)
     with (
         _scratch(loaded) as scratch,
         nullcontext() if dry_run else backend_standing_by(loaded, scratch, warn),

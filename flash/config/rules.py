@@ -8,7 +8,7 @@ from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
 from flash.config.schema import Algorithm, RunConfig
 from flash.config.worker import worker_rules
-from flash.redact import redact
+from flash.redact import keep_secret, redact
 
 _Rule = tuple[bool, str, str]
 """Whether it is broken, the key to point at, and what to say."""
@@ -57,6 +57,11 @@ def secret_variables(config: RunConfig) -> list[str]:
     judges = (part for part in parts_of(config.environment).values() if isinstance(part, JudgePart))
     keys = [config.teacher.api_key_env, *(each.api_key_env for each in judges)]
     return [*filter(None, keys), *config.worker.secrets]
+
+
+def keep_secrets(config: RunConfig) -> None:
+    for variable in secret_variables(config):
+        keep_secret(variable)
 
 
 def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:

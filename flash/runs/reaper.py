@@ -18,7 +18,7 @@ CENSUS_SECONDS = 2
 @contextmanager
 def reaper(leader: int, run: RunDirectory, scratch: Path | None) -> Iterator[None]:
     """If this process dies in here, the leader's family ends and the scratch folder goes."""
-    from flash.environments.pool import python_module
+    from flash.environments.process import python_module
 
     with run.hold_for_workers() as hold:
         process = subprocess.Popen(

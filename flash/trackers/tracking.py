@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from flash.config.tracking import TrackingConfig
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 from flash.redact import copy_redacted
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record

@@ -54,9 +54,8 @@ class RolloutFeed:
         rows = rows_for_step(step, len(store), config.rollout.prompts_per_step, seed)
         rollouts = self._roller.roll(store.take(rows), size, sampling)
         spare = spare_rows(step, len(store), rows, self._replace_flat, seed)
-        while flat := [n for n, group in enumerate(rollouts.groups) if is_flat(group)][
-            : len(spare)
-        ]:
+        while spare and rollouts.flat_groups:
+            flat = [n for n, group in enumerate(rollouts.groups) if is_flat(group)][: len(spare)]
             fresh, spare = store.take(spare[: len(flat)]), spare[len(flat) :]
             more = self._roller.roll(fresh, size, sampling.reseeded("spare", len(spare)))
             rollouts = rollouts.with_replacements(flat, more)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 from flash.plan.gpus import GIB
 from flash.plan.settings import gib
 from flash.workers.local import installed_versions

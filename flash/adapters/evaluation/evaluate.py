@@ -12,7 +12,7 @@ from flash.backends.launch import backend_launch
 from flash.config.load import LoadedConfig
 from flash.data.prepare import prepare_data
 from flash.data.store import ExampleStore
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 from flash.environments.scores import Progress
 from flash.errors import InputError
 from flash.runs.directory import now

@@ -11,11 +11,11 @@ from flash.adapters.trained import Trained, find_trained
 from flash.config.load import Draft, LoadedConfig, load_draft
 from flash.config.origins import COMMAND_LINE
 from flash.config.reward_parts import TASK_PREFIX
-from flash.config.rules import secret_variables
+from flash.config.rules import keep_secrets
 from flash.config.schema import Algorithm, RunConfig
 from flash.errors import InputError, suggest
 from flash.models.adapter_spec import CONFIG_FILE
-from flash.redact import MARK, keep_secret
+from flash.redact import MARK
 
 EVALUATION_KEYS = (
     *("model", "trust_remote_code", "environment", "data", "rollout", "eval", "reward", "teacher"),
@@ -85,8 +85,7 @@ class Request:
             width = max(2, config.rollout.prompts_per_step * config.rollout.group_size)
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
             values["rollout.run_ahead"] = 0
-        for variable in secret_variables(config):
-            keep_secret(variable)
+        keep_secrets(config)
         if self.measure == "teacher_kl" and MARK in (config.teacher.url or ""):
             raise InputError("teacher.url held a secret. Give it again, as teacher.url=...")
         draft = replace(draft, given=given).set(values, str(self.trained.adapter))

@@ -17,7 +17,7 @@ from flash.backends.launch import EVENTS_VARIABLE, backend_launch
 from flash.backends.verl.serve_arguments import engine_arguments
 from flash.config.load import LoadedConfig
 from flash.config.schema import EngineConfig, RunConfig
-from flash.environments.pool import python_module
+from flash.environments.process import python_module
 from flash.errors import InputError
 from flash.plan.embedded import plan_embedded
 from flash.plan.facts import Machine, Workload

@@ -20,13 +20,17 @@ from flash.models.fused import layers
 from flash.models.lora import resolve_adapter
 from flash.models.merge import Merger, round_at_random
 from flash.models.shape import build_skeleton, read_shape
+from flash.models.tokenizer import load_chat
 from flash.plan.memory import SHARED_PROMPT_COST
 from flash.training.backend import TrainSequence
 from flash.training.fusion_probe import enable_fusion
+from flash.training.job import PROSE
+from flash.training.learner import Learner
 from flash.training.logprobs import TokenScorer
 from flash.training.micro_batches import lay_out
 from flash.training.packing_probe import enable_packing
 from flash.training.passes import split
+from flash.training.ranks import Ranks
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -134,6 +138,19 @@ def test_a_faulty_fused_layer_is_caught_and_undone(tiny_model, monkeypatch, faul
 
     assert ("cosine of 0.00" if fault == "no gradient" else "no C compiler") in problem
     assert_same(outcome(model, scorer, packing=False), expected)
+
+
+def test_a_run_judges_its_fused_layers_on_prose(make_job):
+    job, seen = make_job("engine.packing=false", "engine.fused_layers=true"), []
+    model, _ = adapted(job.model_folder)
+    embedding = model.module.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, given: seen.extend(given[0].tolist()))
+
+    Learner(job, model, torch.optim.SGD(model.weights.values(), 1.0), Ranks())
+
+    texts = [load_chat(job.model_folder, job.config).decode(row) for row in seen]
+    assert len(texts) == 2 * len(PROSE)
+    assert all(text and any(one.startswith(text) for one in PROSE) for text in texts)
 
 
 def test_a_small_update_still_counts_in_bfloat16_when_the_probe_fails(tiny_model, monkeypatch):

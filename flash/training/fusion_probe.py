@@ -1,6 +1,6 @@
 """Turns fused layers on only after seeing, on this model and device, that they change nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,18 +14,26 @@ from flash.training.logprobs import TokenScorer
 from flash.training.micro_batches import lay_out
 
 LENGTH = 48
-# Over so few random tokens, bfloat16 alone has moved the norm by 8%. This catches gross faults.
+# Over so few tokens, bfloat16 alone has moved the norm by 8%. This catches gross faults.
 LEAST_COSINE = 0.85
 NORM_TOLERANCE = 0.3
 NORM_FACTOR = 4
 
 
 def enable_fusion(
-    model: LanguageModel, scorer: TokenScorer, vocab_size: int, packing: bool
+    model: LanguageModel,
+    scorer: TokenScorer,
+    vocab_size: int,
+    packing: bool,
+    prose: Sequence[Sequence[int]] = (),
 ) -> str | None:
-    """Returns None once the layers are fused, or else why at most the adapter's are."""
-    rows = np.random.RandomState(0).randint(vocab_size, size=(2, LENGTH))
-    sequences = [TrainSequence(row, np.arange(1, LENGTH), 1.0) for row in rows]
+    """Returns None once the layers are fused, or else why at most the adapter's are.
+
+    Give `prose` to judge a gradient: over random tokens, bfloat16 alone can reverse SmolVLM's.
+    """
+    rows = [np.array(row[:LENGTH]) for row in prose if len(row) > 1]
+    rows = rows or list(np.random.RandomState(0).randint(vocab_size, size=(2, LENGTH)))
+    sequences = [TrainSequence(row, np.arange(1, len(row)), 1.0) for row in rows]
     batch = lay_out(sequences, packing, model.device)
     weights = [weight for weight in model.module.parameters() if weight.requires_grad]
 

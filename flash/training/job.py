@@ -1,6 +1,7 @@
 """Everything a backend needs to run, settled before it starts."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,14 @@ from flash.plan.facts import ModelShape
 from flash.plan.settings import Plan
 from flash.runs.directory import RunDirectory
 from flash.teachers.translation import Translator
+
+# For start-up checks that need text which a model finds ordinary.
+PROSE = (
+    "The train left the station at nine, and reached the coast before noon. Most of the passengers "
+    "had brought food, since the dining car was closed. A child counted the bridges on the way.",
+    "To make bread, mix flour, water, salt and yeast, and leave the dough in a warm place until it "
+    "has doubled in size. Shape it, let it rise again, and bake it for about forty minutes.",
+)
 
 
 def job_file(scratch: Path) -> Path:
@@ -54,6 +63,8 @@ class Job:
     """The checkpoint to go on from. The run directory has been taken back to it."""
     deadline: float | None = None
     """When train.max_minutes is up, on time.time()'s clock."""
+    prose: Sequence[Sequence[int]] = ()
+    """The tokens of `PROSE`."""
 
     def save(self) -> Path:
         draft = self.scratch / "job.draft"

@@ -119,7 +119,9 @@ class Learner:
         if self._packing and (problem := enable_packing(*probed)):
             self._packing = False
             events.warn("packing", f"Padding instead of packing: {problem}")
-        if self._job.plan["fused_layers"] and (problem := enable_fusion(*probed, self._packing)):
+        if self._job.plan["fused_layers"] and (
+            problem := enable_fusion(*probed, self._packing, self._job.prose)
+        ):
             events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:

@@ -18,7 +18,7 @@ from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory, now
 from flash.runs.standby import standing_by
 from flash.runs.supervisor import Observer
-from flash.training.job import Job
+from flash.training.job import PROSE, Job
 from flash.training.loop import copy_adapter
 from flash.workers.cards import Tell, own_cards
 from flash.workers.planning import PlannedRun, choose_machine
@@ -48,7 +48,7 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print)
 def make_job(planned: PlannedRun, scratch: Path) -> Job:
     """Fetches the weights and names the run: the last steps that can refuse the input."""
     config, inputs = planned.loaded.config, planned.inputs
-    assert inputs.data
+    assert inputs.data and inputs.chat
     folder = fetch_weights(config.model)
     if inputs.workload.teacher and config.teacher.model:
         fetch_weights(config.teacher.model)
@@ -70,6 +70,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         data=inputs.data,
         scratch=scratch,
         run=run,
+        prose=inputs.chat.encode(list(PROSE)),
     )
 
 

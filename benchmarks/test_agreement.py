@@ -17,6 +17,7 @@ from flash.backends.embedded.backend import EmbeddedBackend
 from flash.backends.launch import launch_for
 from flash.backends.verl.child.__main__ import LONE_RANK
 from flash.config.load import load_config
+from flash.models.fused.lora import lora_forward
 from flash.models.tokenizer import load_chat
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
@@ -24,6 +25,7 @@ from flash.runs.guards import ROLLOUT_KL_LIMIT
 from flash.training.backend import Sampling, TrainSequence
 from flash.workers.local import make_job
 from flash.workers.planning import plan_run
+from tests.rounding import small_update_kept
 
 pytestmark = pytest.mark.timeout(1800)
 # A high rate, so that an engine which missed an update would be far from the trainer.
@@ -118,6 +120,17 @@ def test_the_gradient_agrees_with_the_embedded_reference(bench, monkeypatch):
     print(f"\ngradient: cosine {cosine:.5f}, norm ratio {ratio:.4f}")
     assert '"warning"' not in job.run.events_file.read_text()
     assert cosine >= 0.99 and abs(ratio - 1) <= 0.02
+
+
+def test_a_small_update_counts_in_full_whichever_kernel_cublas_picks():
+    shares = [
+        small_update_kept(lora_forward, tokens, sizes, bias, "cuda")
+        for tokens in (700, 4243, 9001)
+        for sizes in ((576, 192), (1536, 576), (2560, 4096), (9728, 2560))
+        for bias in (False, True)
+    ]
+    print(f"\na small update: {min(shares):.3f} to {max(shares):.3f} of it is kept")
+    assert shares == pytest.approx([1] * len(shares), abs=0.05)
 
 
 @pytest.mark.parametrize("name", RUNS)

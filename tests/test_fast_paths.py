@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from flash.training.packing_probe import enable_packing
 from flash.training.passes import split
 from flash.training.ranks import Ranks
 from tests import tiny
+from tests.rounding import small_update_kept
 
 CPU = torch.device("cpu")
 
@@ -70,13 +72,14 @@ def assert_same(found, expected):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
+@pytest.mark.parametrize("rounds_first", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2", "gpt2"])
-def test_shared_prompts_and_the_fused_adapter_keep_the_gradient(tmp_path, family):
+def test_shared_prompts_and_the_fused_adapter_keep_the_gradient(tmp_path, family, rounds_first):
     model, scorer = adapted(tiny.save_model(tmp_path, family, attention_bias=True))
     expected = outcome(model, scorer, packing=False)
 
     assert enable_packing(model, scorer, tiny.VOCAB) is None
-    assert enable_fusion(model, scorer, tiny.VOCAB, packing=True) is None
+    assert enable_fusion(model, scorer, tiny.VOCAB, True, rounds_first=rounds_first) is None
 
     assert_same(outcome(model, scorer, packing=True), expected)
 
@@ -153,26 +156,38 @@ def test_a_run_judges_its_fused_layers_on_prose(make_job):
     assert all(text and any(one.startswith(text) for one in PROSE) for text in texts)
 
 
-def test_a_small_update_still_counts_in_bfloat16_when_the_probe_fails(tiny_model, monkeypatch):
-    def share_kept():
-        with torch.no_grad(), model.autocast():
-            change = layer(inputs).float() - layer.base_layer(inputs).float()
-        return float((change * exact).sum() / exact.square().sum())
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_small_update_counts_in_full_or_as_much_as_peft_counts_it(bias):
+    by_peft = small_update_kept(lambda layer, inputs: layer(inputs), bias=bias)
+    rounding_first = small_update_kept(partial(layers.lora_forward, rounds_first=True), bias=bias)
 
-    spec = resolve_adapter(build_skeleton(tiny_model, False), LoraConfig(rank=4))
-    model = AdaptedModel(load_base(tiny_model, torch.bfloat16, False), spec, 0, "tiny")
+    assert small_update_kept(layers.lora_forward, bias=bias) == pytest.approx(1, abs=0.05)
+    assert by_peft < 0.5 and rounding_first == pytest.approx(by_peft, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "probe_fails", "rounds_first"),
+    [
+        ("grpo", [], False, False),
+        ("grpo", [], True, False),
+        ("grpo", ["engine.merge_adapter=false"], False, True),
+        ("grpo", ["engine.single_process=false"], False, True),
+        ("sft", [], False, False),
+    ],
+)
+def test_the_trainer_rounds_as_its_sampler_does(
+    make_job, monkeypatch, algorithm, settings, probe_fails, rounds_first
+):
+    job = make_job("worker.gpu=h100", *settings, algorithm=algorithm)
+    model, _ = adapted(job.model_folder)
+    if probe_fails:
+        monkeypatch.setattr("flash.training.fusion_probe.LEAST_COSINE", 2)
+
+    Learner(job, model, torch.optim.SGD(model.weights.values(), 1.0), Ranks())
+
     layer = next(module for module in model.module.modules() if hasattr(module, "lora_B"))
-    down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
-    torch.manual_seed(0)
-    inputs = torch.randn(4096, down.shape[1]).bfloat16()
-    up.normal_(std=3e-5)
-    exact = inputs.float() @ (up @ down).T * layer.scaling["default"]
-    unfused = share_kept()
-    monkeypatch.setattr("flash.training.fusion_probe.LEAST_COSINE", 2)
-
-    assert enable_fusion(model, TokenScorer(model, tiny.VOCAB, 1.0), tiny.VOCAB, packing=False)
-
-    assert unfused < 0.7 and share_kept() == pytest.approx(1, abs=0.05)
+    assert job.plan.backend == "verl"
+    assert (small_update_kept(layer.forward.__func__) < 0.5) == rounds_first
 
 
 @given(

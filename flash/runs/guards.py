@@ -139,7 +139,8 @@ class Guards:
             raise RunError(
                 f"Completions do not come from the policy being trained: the KL between the "
                 f"sampler and the trainer is {gap:.3f}, and should be near 0.001. If the cache "
-                "is fp8, set engine.kv_cache_dtype=auto; else try engine.enforce_eager=true."
+                "is fp8, set engine.kv_cache_dtype=auto; else try engine.merge_adapter=false or "
+                "engine.enforce_eager=true."
             )
         first = self._first_gap = gap if self._first_gap is None else self._first_gap
         if self._persists("drift", gap > max(SMALLEST_DRIFT, ROLLOUT_KL_DRIFT * first)):

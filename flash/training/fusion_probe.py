@@ -26,6 +26,7 @@ def enable_fusion(
     vocab_size: int,
     packing: bool,
     prose: Sequence[Sequence[int]] = (),
+    rounds_first: bool = False,
 ) -> str | None:
     """Returns None once the layers are fused, or else why at most the adapter's are.
 
@@ -49,7 +50,7 @@ def enable_fusion(
 
     def attempt(with_kernels: bool, judge: Callable[[Tensor, Tensor], str | None]) -> str | None:
         # A vision tower is left alone, since this probe does not pass through it.
-        changed = fuse(model.language, with_kernels)
+        changed = fuse(model.language, with_kernels, rounds_first)
         scorer.is_fused = with_kernels
         try:
             problem = judge(outcome(), expected)
@@ -66,8 +67,7 @@ def enable_fusion(
     expected = outcome()
     problem = attempt(model.device.type == "cuda", _difference)
     if problem and weights:
-        # peft adds the adapter to a result that is already in bfloat16, which erases much of a
-        # small update. The trainer would then lag behind an engine that has it merged.
+        # peft's layers round first, and would lag behind an engine that has the adapter merged.
         attempt(False, _lost_gradient)
     return problem
 

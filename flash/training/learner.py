@@ -115,12 +115,16 @@ class Learner:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     def _try_fast_paths(self, events: Events) -> None:
-        probed = (self._model, self._scorer, self._job.vocab_size)
+        job = self._job
+        probed = (self._model, self._scorer, job.vocab_size)
         if self._packing and (problem := enable_packing(*probed)):
             self._packing = False
             events.warn("packing", f"Padding instead of packing: {problem}")
-        if self._job.plan["fused_layers"] and (
-            problem := enable_fusion(*probed, self._packing, self._job.prose)
+        # The trainer must round as the sampler does.
+        uses_vllm = job.plan.backend == "verl" and job.algorithm != "sft"
+        rounds_first = uses_vllm and not job.plan["merge_adapter"]
+        if job.plan["fused_layers"] and (
+            problem := enable_fusion(*probed, self._packing, job.prose, rounds_first)
         ):
             events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
 

@@ -1,7 +1,7 @@
 """Gives a model's modules their fused forms."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,11 +15,12 @@ from flash.models.fused.matching import ROTARY, calls_rotary, is_gated_mlp, is_r
 Forward = Callable[..., Any]
 
 
-def fuse(model: nn.Module, with_kernels: bool) -> list[nn.Module]:
+def fuse(model: nn.Module, with_kernels: bool, rounds_first: bool = False) -> list[nn.Module]:
     """Returns the modules that it changed. Without Triton's kernels, those are the adapter's."""
     changed = []
+    adapted: Forward = partial(lora_forward, rounds_first=True) if rounds_first else lora_forward
     for module in model.modules():
-        forward = lora_forward if _is_plain_lora(module) else None
+        forward = adapted if _is_plain_lora(module) else None
         if with_kernels:
             forward = forward or _kernel_forward(module)
         if forward and "forward" not in vars(module):

@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 
-def lora_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """Stands in for the forward of peft's Linear."""
+def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tensor:
+    """Stands in for the forward of peft's Linear.
+
+    peft and vLLM round the base's product before they add the adapter's, which in bfloat16 erases
+    much of a small update. Merged weights keep it. `rounds_first` does as the former do.
+    """
     base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(base.weight.dtype)
+    weights = (base.weight, base.bias, down.weight, up.weight)
     outputs_TO: Tensor = _LoraLinear.apply(
-        inputs_TI, base.weight, base.bias, down.weight, up.weight, layer.scaling["default"]
+        inputs_TI, *weights, layer.scaling["default"], rounds_first
     )
     return outputs_TO.view(*inputs.shape[:-1], -1)
 
 
 class _LoraLinear(torch.autograd.Function):
-    """The adapter's product is written first, and the large product adds itself to it. That hides
-    the sum inside a product that is bound by arithmetic, where peft makes three more passes."""
+    """One product adds itself to the other, where peft makes three more passes."""
 
     @staticmethod
     def forward(
@@ -29,13 +33,18 @@ class _LoraLinear(torch.autograd.Function):
         down_RI: Tensor,
         up_OR: Tensor,
         scale: float,
+        rounds_first: bool,
     ) -> Tensor:
         down_RI, up_OR = down_RI.to(inputs_TI.dtype), up_OR.to(inputs_TI.dtype)
         low_TR = torch.mm(inputs_TI, down_RI.T).mul_(scale)
-        outputs_TO = torch.nn.functional.linear(low_TR, up_OR, bias_O)
         ctx.save_for_backward(inputs_TI, weight_OI, down_RI, up_OR, low_TR)
         ctx.scale = scale
-        return outputs_TO.addmm_(inputs_TI, weight_OI.T)
+        if rounds_first:
+            return torch.nn.functional.linear(inputs_TI, weight_OI, bias_O).addmm_(low_TR, up_OR.T)
+        # Halved and doubled, because with a beta of 1 cuBLAS rounds first on an H100.
+        outputs_TO = inputs_TI.new_empty(len(inputs_TI), len(weight_OI))
+        outputs_TO.addmm_(low_TR, up_OR.T, beta=0, alpha=0.5).addmm_(inputs_TI, weight_OI.T, beta=2)
+        return outputs_TO if bias_O is None else outputs_TO.add_(bias_O)
 
     @staticmethod
     def backward(ctx: Any, slope_TO: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,7 +54,7 @@ class _LoraLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             slope_TI = torch.mm(slope_TR, down_RI).addmm_(slope_TO, weight_OI)
         slope_RI, slope_OR = fp32_product(slope_TR.T, inputs_TI), fp32_product(slope_TO.T, low_TR)
-        return slope_TI, None, None, slope_RI, slope_OR, None
+        return slope_TI, None, None, slope_RI, slope_OR, None, None
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:

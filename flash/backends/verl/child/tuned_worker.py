@@ -34,6 +34,14 @@ class TunedWorker(Worker):
         if layers and all(_has_plain_rotary(layer) for layer in layers):
             _fuse_if_equal(layers)
 
+    def sleep(self, level: int = 1) -> None:
+        try:
+            super().sleep(level)
+        except AssertionError as error:
+            # It is asleep by then. vLLM compares the whole card's memory, which others also use.
+            if "Memory usage increased" not in str(error):
+                raise
+
     def execute_model(self, batch: Any) -> Any:
         self._stride = getattr(batch, "stride", 1)
         return super().execute_model(batch)

@@ -130,10 +130,10 @@ def test_a_faulty_fused_layer_is_caught_and_undone(tiny_model, monkeypatch, faul
     model, scorer = adapted(tiny_model)
     expected, sound = outcome(model, scorer, packing=False), layers.lora_forward
 
-    def faulty(layer, inputs):
+    def faulty(layer, inputs, rounds_first):
         if fault == "an error":
             raise OSError("no C compiler")
-        outputs = sound(layer, inputs)
+        outputs = sound(layer, inputs, rounds_first)
         return outputs.detach() + 0 * outputs
 
     monkeypatch.setattr(layers, "lora_forward", faulty)

@@ -18,7 +18,7 @@ Forward = Callable[..., Any]
 def fuse(model: nn.Module, with_kernels: bool, rounds_first: bool = False) -> list[nn.Module]:
     """Returns the modules that it changed. Without Triton's kernels, those are the adapter's."""
     changed = []
-    adapted: Forward = partial(lora_forward, rounds_first=True) if rounds_first else lora_forward
+    adapted: Forward = partial(lora_forward, rounds_first=rounds_first)
     for module in model.modules():
         forward = adapted if _is_plain_lora(module) else None
         if with_kernels:

@@ -13,6 +13,7 @@ from flash.plan.embedded import plan_embedded
 from flash.plan.facts import Machine
 from flash.plan.gpus import Gpu, find_gpu
 from flash.plan.settings import Plan
+from flash.plan.support import check_vllm_support
 from flash.plan.verl import plan_verl
 from flash.workers.hosting import host_folder
 from flash.workers.inputs import Inputs, placed_refusals, read_inputs
@@ -59,6 +60,8 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
 def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
     config, raw = loaded.config, RawOverrides(loaded)
     with placed_refusals(loaded):
+        if uses_verl and inputs.workload.generates:
+            check_vllm_support(inputs.shape, inputs.adapter, inputs.workload)
         planner = plan_verl if uses_verl else plan_embedded
         plan = planner(inputs.shape, inputs.workload, machine, config.engine)
     pinned = config.engine.model_dump(exclude_none=True)

@@ -14,3 +14,5 @@ class AdapterSpec:
     """Module name endings, as peft takes them."""
     parameters: int
     init_from: str | None = None
+    base_revision: str | None = None
+    """The commit of a Hub base model, which peft stores as `revision`."""

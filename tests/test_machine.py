@@ -54,6 +54,7 @@ def test_an_unlisted_card_is_planned_from_its_properties(cards, project, flash):
 def test_the_wrong_machine_is_refused(cards, project, flash, monkeypatch, visible, words, message):
     cards(visible)
     monkeypatch.setattr(planning, "find_spec", lambda _: None)
+    monkeypatch.setenv("CC", "true")
     result = flash(*words)
     assert result.code == 2 and message in result.err
 

@@ -7,6 +7,7 @@ from flash.plan.gpus import CATALOGUE, Gpu
 from flash.plan.rules import why_no_fp8
 from flash.plan.settings import gib
 from flash.workers.machine import local_gpus
+from flash.workers.requirements import gpu_findings
 
 
 def show_gpus(as_json: bool) -> None:
@@ -19,7 +20,10 @@ def show_gpus(as_json: bool) -> None:
             f"GPU {index}: {gpu.name}, {gib(gpu.memory_bytes)} with {gib(gpu.used_bytes)} in use, "
             f"compute capability {gpu.capability_text}"
         )
-    if not local:
+    findings = [] if local else gpu_findings([], "vllm")
+    for finding in findings:
+        say(finding.detail)
+    if not (local or findings):
         say("This machine has no NVIDIA GPU, so runs use the embedded backend.")
     say()
     rows = (

@@ -7,6 +7,7 @@ from flash.errors import InputError, suggest
 
 MIB = 1 << 20
 GIB = 1 << 30
+UNKNOWN_CAPABILITY = (0, 0)
 
 
 @dataclass(frozen=True)

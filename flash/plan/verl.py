@@ -9,18 +9,15 @@ from flash.errors import InputError
 from flash.plan import rules
 from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.layouts import Layout, Problem
-from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit
+from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit, why_no_verl
 from flash.plan.settings import Plan, Setting, finished, gib, relevant_pins
 
 
 def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:
     gpu = machine.gpu
     assert gpu is not None
-    if gpu.capability < (8, 0):
-        raise InputError(
-            f"verl trains in bfloat16, which the {gpu.name} (compute capability "
-            f"{gpu.capability_text}) lacks. Set worker.backend=embedded."
-        )
+    if reason := why_no_verl(gpu):
+        raise InputError(reason)
     pins = relevant_pins(pins, load.generates)
     problem = Problem(model, load, gpu, machine.gpus, pins, machine.nodes)
     check_workload(model, load, pins)

@@ -3,16 +3,17 @@
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
 from flash.environments.process import python_module
 from flash.plan.gpus import GIB
 from flash.plan.settings import gib
 from flash.workers.local import installed_versions
-from flash.workers.machine import this_machine
+from flash.workers.machine import driver_version, this_machine
+from flash.workers.requirements import Finding as Finding
+from flash.workers.requirements import gpu_findings, libcuda_version
 
 TESTED_GPU_STACK = {"verl": "0.9.1", "vllm": "0.24.0"}
 LOW_DISK = 5 * GIB
@@ -21,38 +22,48 @@ PROBE_SECONDS = 300
 _INSTALL = "Run pip install '.[gpu]' in Flash's folder."
 
 
-@dataclass(frozen=True)
-class Finding:
-    status: Literal["ok", "warning", "problem"]
-    topic: str
-    detail: str
-
-
 def examine() -> Iterator[Finding]:
     machine, versions = this_machine(), installed_versions()
     present = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     yield Finding("ok", "versions", present)
     yield Finding("ok", "host", f"{machine.cpus} CPUs, {gib(machine.memory_bytes)} of memory")
-    yield _try_device("cuda" if machine.gpu else "mps" if machine.has_mps else "cpu")
-    yield _free_space("disk", Path.cwd(), LOW_DISK, "Models and checkpoints may not fit.")
-    if machine.gpu is None:
-        yield Finding("ok", "backend", "embedded, since there is no NVIDIA GPU")
-        return
     gpu = machine.gpu
-    if gpu.capability < (8, 0):
-        yield Finding("warning", "backend", f"the {gpu.name} needs worker.backend=embedded")
+    findings = gpu_findings([gpu] if gpu else [], "vllm")
+    for finding in findings:
+        # The embedded backend still trains on such a card.
+        yield replace(finding, status="warning") if finding.topic == "backend" else finding
+    faulty = {finding.topic for finding in findings}
+    uses_cuda = gpu and not faulty & {"driver", "gpu", "torch"}
+    yield _try_device("cuda" if uses_cuda else "mps" if machine.has_mps else "cpu")
+    yield _free_space("disk", Path.cwd(), LOW_DISK, "Models and checkpoints may not fit.")
+    if gpu is None:
+        if not any(finding.status == "problem" for finding in findings):
+            yield Finding("ok", "backend", "embedded, since there is no NVIDIA GPU")
         return
-    yield Finding("ok", "backend", f"verl, on the {gpu.name} with {gib(gpu.memory_bytes)}")
+    if faulty & {"backend", "gpu", "torch"}:
+        return
+    if "driver" not in faulty:
+        yield _driver()
+        yield Finding("ok", "backend", f"verl, on the {gpu.name} with {gib(gpu.memory_bytes)}")
     if gpu.used_bytes > GIB:
         yield Finding("warning", "gpu", f"other processes hold {gib(gpu.used_bytes)}")
     for package, tested in TESTED_GPU_STACK.items():
         found = versions[package] if find_spec(package) else None
         if (found or "").partition("+")[0] != tested:
             yield Finding("problem", package, f"needs {tested}, has {found or 'none'}. {_INSTALL}")
-    if not (shutil.which("gcc") or shutil.which("clang")):
-        yield Finding("problem", "compiler", "vLLM's Triton kernels need one. Install gcc.")
     advice = "Ray and NCCL need more; in Docker, pass --shm-size=8g."
     yield _free_space("shared memory", Path("/dev/shm"), LOW_SHARED_MEMORY, advice)
+
+
+def _driver() -> Finding:
+    version = driver_version() or "of unknown version"
+    if cuda := libcuda_version():
+        return Finding("ok", "driver", f"{version}, which runs CUDA {cuda}")
+    advice = (
+        "Put its folder in LD_LIBRARY_PATH, or in a container set "
+        "NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+    )
+    return Finding("warning", "driver", f"{version}, but libcuda.so.1 does not load. {advice}")
 
 
 def _try_device(device: str) -> Finding:

@@ -17,9 +17,11 @@ from flash.plan.support import check_vllm_support
 from flash.plan.verl import plan_verl
 from flash.workers.hosting import host_folder
 from flash.workers.inputs import Inputs, placed_refusals, read_inputs
-from flash.workers.machine import this_machine
+from flash.workers.machine import local_gpus, this_machine
+from flash.workers.requirements import Finding, Use, gpu_findings, refuse_problems
 
 _RENTAL_KEYS = ("image", "infra", "spot", "max_cost")
+_CARD_TOPICS = ("gpu", "backend")
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,13 @@ class PlannedRun:
 
 def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
     raw = RawOverrides(loaded)
-    machine, uses_verl = choose_machine(loaded, will_train)
+    machine, uses_verl, findings = _examined_machine(loaded, will_train)
     if uses_verl and loaded.config.verl_overrides:
         loaded = raw.mirrored_config()
-        machine, _ = choose_machine(loaded, will_train)
-    return plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
+        machine, _, findings = _examined_machine(loaded, will_train)
+    planned = plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
+    planned.warnings.extend(finding.detail for finding in findings)
+    return planned
 
 
 def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
@@ -82,23 +86,53 @@ def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inp
     return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
 
 
-def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, bool]:
-    """The machine to plan for, and whether the backend is verl."""
+def choose_machine(
+    loaded: LoadedConfig, will_train: bool, serves: bool = False
+) -> tuple[Machine, bool]:
+    """The machine to plan for, and whether the backend is verl.
+
+    `serves` says that an engine will generate, even for a run of SFT.
+    """
+    machine, uses_verl, _ = _examined_machine(loaded, will_train, serves)
+    return machine, uses_verl
+
+
+def machine_findings(loaded: LoadedConfig, here: Machine, serves: bool = False) -> list[Finding]:
+    """What is wrong with this machine, for this run."""
+    worker, use = loaded.config.worker, _use(loaded, serves)
+    if loaded.config.engine.device == "cpu" and (use == "torch" or here.gpu is None):
+        return []
+    several = local_gpus()[: worker.gpus] if worker.gpus > 1 else []
+    return gpu_findings(several or ([here.gpu] if here.gpu else []), use)
+
+
+def _use(loaded: LoadedConfig, serves: bool) -> Use:
+    if loaded.config.worker.backend == "embedded":
+        return "torch"
+    return "trainer" if loaded.algorithm == "sft" and not serves else "vllm"
+
+
+def _examined_machine(
+    loaded: LoadedConfig, will_train: bool, serves: bool = False
+) -> tuple[Machine, bool, list[Finding]]:
     worker, refuse = loaded.config.worker, loaded.origins.refuse
     here = this_machine(worker.gpus)
+    is_this_card = here.gpu and here.gpu.name == worker.gpu and here.nodes == worker.nodes
     if will_train and worker.place != "local":
         _check_hosted(loaded, here)
-    is_this_card = here.gpu and here.gpu.name == worker.gpu and here.nodes == worker.nodes
-    if not is_this_card and (named := named_gpu(loaded)):
-        if not will_train:
-            return machine_of(named, loaded), True
-        if here.gpu is None or here.gpu.key != named.key:
-            raise refuse(
-                "worker.gpu",
-                f"worker.gpu is {named.name}, but this machine has "
-                f"{here.gpu.name if here.gpu else 'no NVIDIA GPU'}. Run Flash on that card's "
-                "machine, or set worker.gpu=null to train here.",
-            )
+    named = None if is_this_card else named_gpu(loaded)
+    if named and not will_train:
+        return machine_of(named, loaded), True, []
+    findings = machine_findings(loaded, here, serves)
+    # A plan holds once the driver or the compiler is mended, but not without a card that works.
+    refuse_problems([f for f in findings if will_train or f.topic in _CARD_TOPICS or not here.gpu])
+    if named and (here.gpu is None or here.gpu.key != named.key):
+        raise refuse(
+            "worker.gpu",
+            f"worker.gpu is {named.name}, but this machine has "
+            f"{here.gpu.name if here.gpu else 'no NVIDIA GPU'}. Run Flash on that card's "
+            "machine, or set worker.gpu=null to train here.",
+        )
     if worker.nodes > here.nodes:
         raise refuse(
             "worker.nodes",
@@ -123,7 +157,7 @@ def choose_machine(loaded: LoadedConfig, will_train: bool) -> tuple[Machine, boo
             "This machine has an NVIDIA GPU, but verl and vLLM are not installed. Run "
             "pip install '.[gpu]' in Flash's folder, or set worker.backend=embedded."
         )
-    return here, uses_verl
+    return here, uses_verl, findings
 
 
 def named_gpu(loaded: LoadedConfig) -> Gpu | None:
@@ -148,6 +182,7 @@ def _check_hosted(loaded: LoadedConfig, here: Machine) -> None:
             "worker.kind=local.",
         )
     if here.gpu is None and worker.backend != "embedded":
+        refuse_problems(machine_findings(loaded, here))
         raise InputError(
             "nvidia-smi finds no GPU on the worker. Check its driver, and that its container is "
             "given the GPUs, or set worker.backend=embedded."

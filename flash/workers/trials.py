@@ -18,6 +18,7 @@ from flash.workers.inputs import Inputs, check_reward
 from flash.workers.local import make_job
 from flash.workers.machine import this_machine
 from flash.workers.planning import PlannedRun
+from flash.workers.requirements import gpu_findings, refuse_problems
 
 GROUP_SIZE = 4
 
@@ -52,14 +53,18 @@ def play_trial(
 
     Rare successes are enough to learn from, so further rounds follow while no rewards differ.
     """
+    machine, on_cpu = this_machine(), loaded.config.engine.device == "cpu"
+    if machine.gpu and not on_cpu:
+        refuse_problems(gpu_findings([machine.gpu], "torch"))
+
     from flash.backends.embedded.backend import EmbeddedBackend
 
     assert inputs.data and inputs.chat
     store, size = inputs.data.train.examples, min(GROUP_SIZE, episodes)
     groups = min(len(store), -(-episodes // size))
     workload = replace(inputs.workload, prompts_per_step=groups, group_size=size, teacher=None)
-    machine = this_machine()
-    plan = plan_embedded(inputs.shape, workload, machine, EngineConfig())
+    pins = EngineConfig(device="cpu" if on_cpu else None)
+    plan = plan_embedded(inputs.shape, workload, machine, pins)
     config = loaded.config.model_copy(update={"output": str(scratch / "trial")})
     inputs = replace(inputs, workload=workload, teacher=None)
     job = make_job(

@@ -10,8 +10,9 @@ _SPECIAL = [
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
     *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
-    *("[TOOL_CONTENT]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    *("[TOOL_CONTENT]", "[ARGS]", "[CALL_ID]"),
 ]
+_THINKING = ["[THINK]", "[/THINK]"]
 _PATTERN = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
 # "12" is a piece that the pattern never lets through, so a wrong pattern shows.
 _WORDS = [b"12", b"th", b"he", b"the", b" the", b"in", b"IN", b"ST", b"\n\n", b"\xc3\xa9"]
@@ -40,7 +41,7 @@ def save_tekken(folder, vocab_size=320, version="v13"):
         ],
         "special_tokens": [
             {"rank": rank, "token_str": name, "is_control": True}
-            for rank, name in enumerate(_SPECIAL)
+            for rank, name in enumerate(_SPECIAL + _THINKING * (int(version[1:]) >= 13))
         ],
     }
     folder.mkdir(parents=True, exist_ok=True)

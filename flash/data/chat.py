@@ -8,6 +8,7 @@ from typing import Any
 
 from flash.data.processor import Processor
 from flash.data.prompts import Message, as_parts, message_text, shows_images
+from flash.data.tekken_reference import TekkenReference
 
 _REPEATED = re.compile(r"(<[^<>\s]+>)\1{2,}")
 
@@ -18,9 +19,10 @@ class Chat:
         tokenizer: Any,
         template_kwargs: dict[str, Any] | None = None,
         processor: Processor | None = None,
+        reference: TekkenReference | None = None,
     ) -> None:
-        """`processor` is a vision-language model's."""
-        self.tokenizer, self.processor = tokenizer, processor
+        """`processor` is a vision-language model's, and `reference` checks a generated template."""
+        self.tokenizer, self.processor, self.reference = tokenizer, processor, reference
         self._template_kwargs = template_kwargs or {}
 
     @property

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, TypeVar
 
 from flash.data.chat import Chat, plain_pieces
@@ -10,7 +11,7 @@ from flash.data.conversations import Conversation
 from flash.data.images import Image
 from flash.data.markers import shared_length
 from flash.data.masks import MaskError, Span, TurnFinder
-from flash.data.prompts import is_trained, message_text
+from flash.data.prompts import is_trained, message_text, shows_images
 from flash.errors import InputError, first_line
 
 _T = TypeVar("_T")
@@ -41,17 +42,27 @@ class Encoder:
         self._note_template(batch)
         texts = [_valid(c, _rendered(c, self._chat.render_prompt)) for c in batch]
         encoded = self._chat.encode([text[: self._room] for text in texts])
-        return [
+        results = [
             Encoded(tokens, [], len(text) > self._room)
             for text, tokens in zip(texts, encoded, strict=True)
         ]
+        return self._checked(batch, results)
 
     def whole(self, batch: list[Conversation]) -> list[Encoded]:
         """The batch is of one format."""
         if batch[0].format.is_plain_text:
             return self._plain_texts(batch)
         self._note_template(batch)
+        if self._chat.reference:
+            return self._with_answers(batch)
         return self._templated(batch) if self._chat.has_template else self._untemplated(batch)
+
+    def _with_answers(self, batch: list[Conversation]) -> list[Encoded]:
+        """mistral-common refuses an empty answer, whose row should only be dropped."""
+        answered = [any(map(is_trained, conversation.messages)) for conversation in batch]
+        kept = list(compress(batch, answered))
+        encoded = iter(self._checked(kept, self._templated(kept)) if kept else ())
+        return [next(encoded) if has_answer else Encoded([]) for has_answer in answered]
 
     def _templated(self, batch: list[Conversation]) -> list[Encoded]:
         finder = self._finder = self._finder or self._new_finder()
@@ -72,6 +83,20 @@ class Encoder:
                 tokens = tokens + self._end()
                 trained[-1] = (trained[-1][0], len(tokens))
             results.append(Encoded(tokens, trained, len(text) > self._room))
+        return results
+
+    def _checked(self, batch: list[Conversation], results: list[Encoded]) -> list[Encoded]:
+        if (reference := self._chat.reference) is None:
+            return results
+        for conversation, encoded in zip(batch, results, strict=True):
+            messages, tools = conversation.messages, conversation.tools
+            if encoded.is_clipped or shows_images(messages):
+                continue
+            if cause := reference.difference(messages, tools, encoded.tokens):
+                raise InputError(
+                    f"{conversation.row.place}: cannot be put in the model's chat format, because "
+                    f"{cause}. Mend or remove the row."
+                )
         return results
 
     def _untemplated(self, batch: list[Conversation]) -> list[Encoded]:

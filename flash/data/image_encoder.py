@@ -43,6 +43,11 @@ class ImageEncoder:
         processor, start = self._chat.processor, f"{conversation.row.place}: has an image, but"
         in_column = any(name in conversation.row.values for name in ("image", "images"))
         without = "set data.ignore_image_column=true" if in_column else "remove the images"
+        if processor is None and self._chat.reference:
+            raise InputError(
+                f"{start} the model has no image processor for transformers. If it has a vision "
+                f"tower, add its preprocessor_config.json and processor_config.json, or {without}."
+            )
         if processor is None:
             raise InputError(
                 f"{start} the model reads text alone. Choose a vision-language model, such as "

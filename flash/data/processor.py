@@ -9,6 +9,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from flash.data.tokenizer_folder import tokenizer_folder
 from flash.errors import InputError, first_line, suggest
 
 OPTIONS_KEY = "data.image_processor_kwargs"
@@ -70,10 +71,11 @@ class Processor:
 def _load(spec: Processor) -> Any:
     options = json.loads(spec.options)
     load = _with_transformers if find_spec("torchvision") else _without_torchvision
+    folder = tokenizer_folder(spec.folder)
     try:
         # Some options act only when given here, and others only in a call.
         processor = load(
-            spec.folder, trust_remote_code=spec.trust_remote_code, **json.loads(spec.options)
+            folder, trust_remote_code=spec.trust_remote_code, **json.loads(spec.options)
         )
     except Exception as error:  # Each family checks its files in its own way.
         advice = f"Check {OPTIONS_KEY}." if options else "Add the model's processor files."

@@ -7,10 +7,13 @@ from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.markers import closing_tokens
 from flash.data.processor import Processor
+from flash.data.tekken import GENERATED, TEKKEN_FILE
+from flash.data.tekken_reference import TekkenReference
+from flash.data.tokenizer_folder import lacks_processor, tokenizer_folder
 from flash.errors import InputError, first_line
 from flash.plan.refusals import KeyRefused
 
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken")
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", TEKKEN_FILE)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -22,17 +25,23 @@ def load_chat(folder: Path, config: RunConfig) -> Chat:
 
     if not has_tokenizer(folder):
         raise InputError(f"{folder}: has no tokenizer. Add the model's tokenizer files.")
+    source = tokenizer_folder(folder)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=config.trust_remote_code
+            source, trust_remote_code=config.trust_remote_code
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
-    return Chat(tokenizer, config.data.chat_template_kwargs, _find_processor(folder, config))
+    options, reference = config.data.chat_template_kwargs, None
+    if str(tokenizer.chat_template).startswith(GENERATED) and (folder / TEKKEN_FILE).is_file():
+        reference = TekkenReference(folder / TEKKEN_FILE, options.get("reasoning_effort"))
+    return Chat(tokenizer, options, _find_processor(folder, config), reference)
 
 
 def _find_processor(folder: Path, config: RunConfig) -> Processor | None:
     """None for a model that reads text alone."""
+    if lacks_processor(folder):
+        return None
     try:
         if "vision_config" not in json.loads((folder / "config.json").read_bytes()):
             return None

@@ -1,6 +1,6 @@
 """The base model under an adapter, read as training read it, short of loading its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.adapters.trained import Trained
@@ -8,7 +8,8 @@ from flash.config.schema import LoraConfig
 from flash.data.chat import Chat
 from flash.errors import InputError
 from flash.models.adapter_spec import AdapterSpec
-from flash.models.files import fetch_weights
+from flash.models.files import commit_of, fetch_weights
+from flash.models.revisions import other_commit_warnings
 from flash.models.tokenizer import end_tokens, load_chat, stop_tokens, usable_vocabulary
 from flash.plan.facts import ModelShape
 from flash.plan.refusals import KeyRefused
@@ -46,7 +47,7 @@ class Base:
 def read_base(trained: Trained, scratch: Path) -> Base:
     config = trained.config
     copy_adapter(trained.adapter, copy := scratch / "adapter")
-    folder = fetch_weights(config.model)
+    folder = fetch_weights(config.model, config.revision)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import resolve_adapter
     from flash.models.shape import build_skeleton, read_shape
@@ -59,4 +60,6 @@ def read_base(trained: Trained, scratch: Path) -> Base:
     except KeyRefused as refusal:
         raise InputError(str(refusal).replace(str(copy), str(trained.adapter))) from None
     vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
-    return Base(folder, shape, adapter, chat, vocab_size, ends, trained.warnings(folder))
+    adapter = replace(adapter, base_revision=commit_of(config.model, folder))
+    warnings = other_commit_warnings(adapter, config.model) + trained.warnings(folder)
+    return Base(folder, shape, adapter, chat, vocab_size, ends, warnings)

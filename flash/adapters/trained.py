@@ -8,6 +8,7 @@ from typing import Any
 
 from flash.config.load import Draft
 from flash.config.origins import COMMAND_LINE
+from flash.config.revisions import folder_has_no_revision
 from flash.config.schema import Algorithm, RunConfig
 from flash.errors import InputError
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
@@ -19,7 +20,10 @@ from flash.runs.jsonl import Record
 from flash.runs.setup import read_object
 from flash.workers.current import Warn, find_current_run
 
-MODEL_KEYS = ("model", "trust_remote_code", "data.system_prompt", "data.chat_template_kwargs")
+MODEL_KEYS = (
+    *("model", "revision", "trust_remote_code"),
+    *("data.system_prompt", "data.chat_template_kwargs"),
+)
 SERVING_KEYS = (
     *MODEL_KEYS,
     "data.image_processor_kwargs",
@@ -53,6 +57,8 @@ class Trained:
         config, origins = self.draft.parsed(self.algorithm), self.draft.origins
         folder = (origins.folder("model") / Path(config.model).expanduser()).resolve()
         if (folder / "config.json").is_file():
+            if config.revision:
+                raise origins.refuse("revision", folder_has_no_revision("revision", str(folder)))
             return config.model_copy(update={"model": str(folder)})
         if Path(config.model).is_absolute() or folder.exists():
             raise origins.refuse(

@@ -25,6 +25,7 @@ from flash.runs.jsonl import Record
 from flash.workers.current import bring_all_up_to_date, find_current_run
 
 _WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
+_COMMITS = {"revision": "Model's commit", "teacher_revision": "Teacher's commit"}
 
 
 def show_runs(folder: Path | None, as_json: bool) -> None:
@@ -48,6 +49,7 @@ def show_run(name: str | None, as_json: bool) -> None:
     say(f"{run['name']}: {run['state']}", "bold")
     rows = [
         ("Training", f"{run['algorithm']} of {run['model']}, on the {run['backend']} backend"),
+        *((label, run[key]) for key, label in _COMMITS.items() if run.get(key)),
         ("Started", _started(run)),
         ("Steps", f"{run['step']} of {run['steps']}"),
     ]

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from flash.config.revisions import REVISION_KEYS
 from flash.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -98,7 +99,9 @@ def _parse_yaml(text: str, path: Path | None) -> tuple[Any, dict[str, int]]:
     try:
         root = yaml.compose(text, _Loader)
         lines = _key_lines(root, path)
-        return yaml.load(text, _Loader), lines
+        if path:
+            _keep_revisions_as_text(root)
+        return root and _Loader("").construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line, problem = (mark.line + 1 if mark else 1), error.problem or error.context
@@ -109,6 +112,16 @@ def _parse_yaml(text: str, path: Path | None) -> tuple[Any, dict[str, int]]:
         problem = str(error).splitlines()[0]
     place = f"{path}:{line}: " if path else ""
     raise InputError(f"{place}not valid YAML: {problem}. {advice}")
+
+
+def _keep_revisions_as_text(node: yaml.Node | None, prefix: str = "") -> None:
+    """The tag 1.10 and the commits 0123456 and 12e3456 look like numbers, but are names."""
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        name = f"{prefix}{key.value}"
+        if name in REVISION_KEYS and value.tag in _RETYPED:
+            value.tag = "tag:yaml.org,2002:str"
+        elif not prefix:
+            _keep_revisions_as_text(value, f"{name}.")
 
 
 def _key_lines(root: yaml.Node | None, path: Path | None) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """A config file and key=value pairs to a checked RunConfig."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from flash.config.fields import Text
 from flash.config.messages import explain
 from flash.config.origins import COMMAND_LINE, Origins
 from flash.config.paths import resolve_paths
+from flash.config.revisions import revised_models
 from flash.config.reward import spelt_out, stays_text, task_data
 from flash.config.rules import check_combinations
 from flash.config.schema import ALGORITHM_DEFAULTS, KEYS, SECTIONS, Algorithm, RunConfig
@@ -38,17 +39,22 @@ class Draft:
         return cls(document.values, Origins(path, document.lines))
 
     def set(self, values: Mapping[str, Any], source: str) -> "Draft":
-        given = copy.deepcopy(self.given)
-        origins = replace(self.origins, on_top=dict(self.origins.on_top))
-        for key, value in values.items():
-            _assign(given, key, value, origins, source)
-        return Draft(given, origins)
+        return self._layered(values.items(), source)
 
     def assigned(self, assignments: Sequence[str]) -> "Draft":
-        draft = self
-        for key, value in map(parse_assignment, assignments):
-            draft = draft.set({key: value}, COMMAND_LINE)
-        return draft
+        return self._layered(map(parse_assignment, assignments), COMMAND_LINE)
+
+    def _layered(self, pairs: Iterable[tuple[str, Any]], source: str) -> "Draft":
+        given, layer = copy.deepcopy(self.given), Origins()
+        for key, value in pairs:
+            _assign(given, key, copy.deepcopy(value), layer, source)
+        # A revision belongs to the model that it was written for, and leaves with it.
+        models = revised_models(given)
+        for key, earlier in revised_models(self.given).items():
+            if earlier and models[key] and earlier != models[key] and key not in layer.on_top:
+                section, _, name = key.rpartition(".")
+                (given[section] if section else given).pop(name, None)
+        return Draft(given, replace(self.origins, on_top=self.origins.on_top | layer.on_top))
 
     def parsed(self, algorithm: Algorithm) -> RunConfig:
         """Checked against the schema alone, so the files that it names may be gone."""

@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 from flash.config import RUNS_FOLDER
 from flash.config.origins import Origins
+from flash.config.revisions import folder_has_no_revision, revised_models
 from flash.config.reward import parts_of
 from flash.config.reward_parts import BUILT_INS, TASK_PREFIX, FunctionPart, JsonSchemaPart, Part
 from flash.config.reward_parts import split_environment as split_environment
@@ -59,7 +61,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
         ],
         "mcp": [resolved("tools.mcp", one, _server) for one in config.tools.mcp],
     }
-    return config.model_copy(
+    config = config.model_copy(
         update={
             "model": resolved("model", config.model, _model),
             "environment": environment,
@@ -71,6 +73,10 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
             "worker": worker,
         }
     )
+    for key, model in revised_models(config.model_dump(include={"model", "teacher"})).items():
+        if attrgetter(key)(config) and Path(model or "").is_absolute():
+            raise origins.refuse(key, folder_has_no_revision(key, model))
+    return config
 
 
 def environment_file(config: RunConfig) -> tuple[Path, str | None] | None:

@@ -163,6 +163,9 @@ class TeacherConfig(Section):
 
     model: Text | None = None
     """A Hub name or folder. With `url`, the name that the server knows it by."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub teacher, or with `url` of its tokenizer. Unset: `main`.
+    The run records the commit."""
     url: Text | None = None
     """An OpenAI-compatible endpoint that returns prompt log-probabilities, as vLLM's does."""
     tokenizer: Text | None = None
@@ -266,6 +269,9 @@ class RunConfig(Section):
 
     model: Text
     """A Hub name, or a folder in Hugging Face's layout."""
+    revision: Text | None = None
+    """A Hub model's branch, tag or commit. Unset: `main`. The run
+    [records the commit](runs.md#the-models-commit), and keeps to it."""
     trust_remote_code: bool = False
     """Allow the model's own Python code to run."""
     environment: EnvironmentValue | None = None

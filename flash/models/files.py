@@ -1,18 +1,24 @@
 """Finds a model's files, on disk or on the Hub."""
 
+import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from flash.errors import InputError, first_line
+from flash.plan.refusals import KeyRefused
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def locate_model(model: str, needs_config: bool = True) -> Path:
+def locate_model(model: str, needs_config: bool = True, revision: str | None = None) -> Path:
     """The folder with the model's config and tokenizer. No weights are fetched."""
-    folder = Path(model) if Path(model).is_absolute() else _download(model, _DESCRIPTION_FILES)
+    is_local = Path(model).is_absolute()
+    folder = Path(model) if is_local else _download(model, revision, _DESCRIPTION_FILES)
     if needs_config and not (folder / "config.json").is_file():
         raise InputError(
             f"The model '{model}' has no config.json. Name a model in Hugging Face's layout; "
@@ -21,11 +27,16 @@ def locate_model(model: str, needs_config: bool = True) -> Path:
     return folder
 
 
-def fetch_weights(model: str) -> Path:
+def commit_of(model: str, folder: Path) -> str | None:
+    """The commit that a Hub model was found at. The Hub's cache names each snapshot by it."""
+    return None if Path(model).is_absolute() else folder.name
+
+
+def fetch_weights(model: str, revision: str | None = None) -> Path:
     """The folder with the whole model. safetensors files are preferred."""
     for pattern in _WEIGHT_FILES:
-        is_local = Path(model).is_absolute()
-        folder = Path(model) if is_local else _download(model, [*_DESCRIPTION_FILES, pattern])
+        is_local, patterns = Path(model).is_absolute(), [*_DESCRIPTION_FILES, pattern]
+        folder = Path(model) if is_local else _download(model, revision, patterns)
         if any(folder.glob(pattern)):
             for path in folder.glob("*.safetensors"):
                 _check_readable(path)
@@ -48,19 +59,34 @@ def _check_readable(path: Path) -> None:
         ) from None
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RevisionNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     # They are drawn even for cached files, and outlive the download.
     disable_progress_bars()
     # consolidated.* repeats the weights in another layout.
     skipped = ["*/*", "consolidated*"]
+    download = partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped
+    )
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=skipped))
+        return Path(download())
     except Exception as error:  # Hub, HTTP and disk errors share no base class.
+        if _COMMIT.fullmatch(revision or ""):
+            # Without the Hub, the library turns to its cache for a branch, but not for a commit.
+            with suppress(OSError):
+                return Path(download(local_files_only=True))
+        if isinstance(error, RevisionNotFoundError):
+            raise KeyRefused(
+                "revision",
+                f"The model '{name}' has no revision '{revision or 'main'}' on the Hub. Name one "
+                "of its branches, tags or commits, or a folder with a copy of the model.",
+            ) from None
+        at = f" at revision '{revision}'" if revision else ""
         raise InputError(
-            f"The model '{name}' is not a folder here, and did not download from the Hub: "
+            f"The model '{name}' is not a folder here, and did not download from the Hub{at}: "
             f"{first_line(error)}\n  Check the name and the network, and 'hf auth login' if it "
             "is gated or private."
         ) from None

@@ -36,6 +36,8 @@ class TeacherSpec:
     vocab_size: int
     end_tokens: list[int]
     context_length: int | None
+    revision: str | None = None
+    """The commit that `folder` holds, if it came from the Hub."""
 
     def translator(self, student: Chat, student_end_tokens: list[int], own: Chat) -> Translator:
         return Translator(student, own, student_end_tokens, self.end_tokens, self.context_length)

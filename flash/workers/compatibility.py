@@ -4,7 +4,9 @@ import json
 
 from flash.config.documents import read_document
 from flash.config.load import LoadedConfig
+from flash.config.revisions import revised_models
 from flash.errors import InputError, count
+from flash.models.files import commit_of, locate_model
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.training.job import Job
@@ -18,7 +20,7 @@ _FREE_KEYS = {
     *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),
     *("rollout.max_retries", "opd.max_attempts", "trust_remote_code", "verl_overrides"),
     # What these lead to is compared instead.
-    *("model", "data.train", "data.eval", "output"),
+    *("model", "revision", "data.train", "data.eval", "output"),
 }
 _MAY_MOVE = ("environment", "lora.init_from")
 
@@ -42,6 +44,27 @@ class Earlier:
         ]:
             raise self._refuse("\n".join(differing), "Undo that")
 
+    def at_its_commits(self, loaded: LoadedConfig) -> LoadedConfig:
+        """Refuses another commit of the run's Hub model or teacher, before any weights download."""
+        values, was = config_values(loaded.config), self._config
+        teacher = {name: was.get(f"teacher.{name}") for name in ("model", "tokenizer")}
+        models = revised_models({"model": was.get("model"), "teacher": teacher})
+        for key, model in revised_models(values).items():
+            recorded, wanted = was.get(key), dotted(values)[key]
+            # Another name, or a run without a commit, is judged by its weights alone.
+            if model is None or model != models[key] or recorded in (None, wanted):
+                continue
+            commit = commit_of(model, locate_model(model, needs_config=False, revision=wanted))
+            if commit != recorded:
+                which = "" if wanted == commit else f"{wanted or 'main'}, at "
+                raise self._refuse(
+                    f"{loaded.origins.place(key)}: {key} is {which}commit {commit}, but the run "
+                    f"was started with {recorded}.",
+                    "Undo that",
+                )
+            loaded = loaded.with_values({key: commit}, loaded.origins.place(key))
+        return loaded
+
     def check_inputs(self, job: Job, planned: PlannedRun) -> list[str]:
         """Refuses other data or another model, and returns warnings of what else differs."""
         self.check_config(planned.loaded)
@@ -63,7 +86,11 @@ class Earlier:
         for key, name in (("model", job.config.model), ("teacher.model", job.config.teacher.model)):
             if before[key] != now[key]:
                 problem = f"{key} ({name}) is not the model that the run was started with."
-                raise self._refuse(problem, f"Set {key} to the earlier one's folder")
+                revision = key.replace("model", "revision")
+                fix = (
+                    f"Set {key} to the earlier one's folder, or on the Hub {revision} to its commit"
+                )
+                raise self._refuse(problem, fix)
         if before["environment"] != now["environment"]:
             warnings.append("The reward has changed, so earlier rewards may not be comparable.")
         if before.get("tools", []) != now["tools"]:

@@ -15,7 +15,8 @@ from flash.data.prepare import PreparedData, prepare_data
 from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
 from flash.models.adapter_spec import AdapterSpec
-from flash.models.files import has_weights, locate_model
+from flash.models.files import commit_of, has_weights, locate_model
+from flash.models.revisions import other_commit_warnings
 from flash.models.tokenizer import (
     end_tokens,
     has_tokenizer,
@@ -49,6 +50,15 @@ class Inputs:
     """Both are None only when planning for a model that came without its tokenizer."""
     warnings: list[str]
 
+    def pinned(self, config: RunConfig) -> RunConfig:
+        """The config with the commits that were read, in place of branches that may move."""
+        teacher = config.teacher
+        if self.teacher:
+            teacher = teacher.model_copy(update={"revision": self.teacher.revision})
+        return config.model_copy(
+            update={"revision": self.adapter.base_revision, "teacher": teacher}
+        )
+
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
@@ -72,15 +82,17 @@ def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> I
 
 
 def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
-    folder, warnings = locate_model(config.model), idle_keys(algorithm, config)
+    folder = locate_model(config.model, revision=config.revision)
+    commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import other_base_warnings, resolve_adapter
     from flash.models.shape import build_skeleton, read_image_shape, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
-    adapter = resolve_adapter(skeleton, config.lora)
+    adapter = replace(resolve_adapter(skeleton, config.lora), base_revision=commit)
     warnings += other_base_warnings(adapter, config.model)
+    warnings += other_commit_warnings(adapter, config.model)
     if will_run and Path(config.model).is_absolute() and not has_weights(folder):
         warnings.append(f"{folder} has no weights, which training will need.")
     teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)

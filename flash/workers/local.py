@@ -22,7 +22,7 @@ from flash.training.job import PROSE, Job
 from flash.training.loop import copy_adapter
 from flash.workers.cards import Tell, own_cards
 from flash.workers.planning import PlannedRun, choose_machine
-from flash.workers.records import INPUTS_FILE, fingerprints, write_setup
+from flash.workers.records import INPUTS_FILE, fingerprints, model_record, write_setup
 from flash.workers.recovery import Recovery
 
 PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
@@ -47,11 +47,12 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print)
 
 def make_job(planned: PlannedRun, scratch: Path) -> Job:
     """Fetches the weights and names the run: the last steps that can refuse the input."""
-    config, inputs = planned.loaded.config, planned.inputs
+    inputs = planned.inputs
+    config = inputs.pinned(planned.loaded.config)
     assert inputs.data and inputs.chat
-    folder = fetch_weights(config.model)
+    folder = fetch_weights(config.model, config.revision)
     if inputs.workload.teacher and config.teacher.model:
-        fetch_weights(config.teacher.model)
+        fetch_weights(config.teacher.model, config.teacher.revision)
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
     # The adapter records its base model by this name.
     named = {"model": as_at_home(config.model), "output": str(run.path)}
@@ -79,7 +80,7 @@ def execute(job: Job, planned: PlannedRun, observe: Observer) -> None:
     run = job.run
     record = {
         "algorithm": job.algorithm,
-        "model": job.config.model,
+        **model_record(job.algorithm, job.config),
         "backend": job.plan.backend,
         "steps": job.steps,
         "created": now(),

@@ -9,7 +9,7 @@ from flash.config.paths import part_file, split_environment, tool_files
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import Part
 from flash.config.rules import reward_of
-from flash.config.schema import SECTIONS, VARIANTS, RunConfig
+from flash.config.schema import SECTIONS, VARIANTS, Algorithm, RunConfig
 from flash.data.prepare import Split
 from flash.redact import redact_values
 from flash.runs.checkpoints import checksum
@@ -26,6 +26,12 @@ def write_setup(job: Job, planned: PlannedRun) -> None:
     # This config repeats the run when given a new output.
     job.run.write_text("config.yaml", dump_yaml(_resolved_values(job)))
     job.run.write_json("plan.json", planned.as_json())
+
+
+def model_record(algorithm: Algorithm, config: RunConfig) -> Record:
+    """run.json's fields for the model, from a config that is pinned."""
+    teacher = config.teacher.revision if algorithm == "opd" else None
+    return {"model": config.model, "revision": config.revision, "teacher_revision": teacher}
 
 
 def fingerprints(job: Job) -> Record:

@@ -161,7 +161,7 @@ class Recovery:
                 failure.kind,
             )
         named = {"model": job.config.model, "output": job.config.output}
-        config = planned.loaded.config.model_copy(update=named)
+        config = planned.inputs.pinned(planned.loaded.config).model_copy(update=named)
         self._job = replace(job, config=config, plan=planned.plan, overrides=planned.overrides)
         self._planned = planned
         write_setup(self._job, planned)

@@ -19,7 +19,7 @@ from flash.workers.caution import changes
 from flash.workers.compatibility import Earlier
 from flash.workers.local import installed_versions
 from flash.workers.planning import PlannedRun
-from flash.workers.records import INPUTS_FILE, dotted, fingerprints, write_setup
+from flash.workers.records import INPUTS_FILE, dotted, fingerprints, model_record, write_setup
 from flash.workers.recovery import Recovery
 
 
@@ -43,8 +43,9 @@ class Resumption:
             )
         self._is_told_the_step = step is not None
         self.step = newest_whole(run)[0] if step is None else step
-        self.loaded = self._load(assignments, config_file or run.config_file)
-        self._earlier.check_config(self.loaded)
+        loaded = self._load(assignments, config_file or run.config_file)
+        self._earlier.check_config(loaded)
+        self.loaded = self._earlier.at_its_commits(loaded)
         self._warnings: list[str] = []
 
     def is_finished(self, steps: int | None = None) -> bool:
@@ -90,7 +91,8 @@ class Resumption:
             write_setup(job, planned)
             run.write_json(INPUTS_FILE, fingerprints(job))
             changed = changes(self._earlier.plan, planned.plan.as_json())
-            fields = {"steps": job.steps, "backend": job.plan.backend, "model": job.config.model}
+            fields = {"steps": job.steps, "backend": job.plan.backend}
+            fields |= model_record(job.algorithm, job.config)
             attempt = {"from_step": self.step, "changes": changed}
             run.begin_attempt(attempt, **fields, versions=installed_versions())
             warnings += rewind(run, self.step)[1]

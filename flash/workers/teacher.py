@@ -6,7 +6,7 @@ from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.store import Example
 from flash.errors import FlashError
-from flash.models.files import locate_model
+from flash.models.files import commit_of, locate_model
 from flash.models.tokenizer import end_tokens, has_tokenizer, load_chat, usable_vocabulary
 from flash.plan.refusals import KeyRefused
 from flash.teachers.translation import Translator
@@ -20,24 +20,28 @@ def read_teacher(config: RunConfig, will_run: bool) -> tuple[TeacherSpec, Chat |
 
     teacher, shape, context = config.teacher, None, None
     assert teacher.model
+    source = teacher.tokenizer or teacher.model
     try:
-        folder = locate_model(teacher.tokenizer or teacher.model, needs_config=not teacher.url)
+        folder = locate_model(source, needs_config=not teacher.url, revision=teacher.revision)
+    except KeyRefused as refusal:
+        raise KeyRefused(f"teacher.{refusal.key}", str(refusal)) from None
     except FlashError as error:
         advice = "\n  An endpoint's teacher needs its tokenizer: set teacher.tokenizer."
         raise KeyRefused("teacher.model", f"{error}{advice if teacher.url else ''}") from None
+    commit = commit_of(source, folder)
     if not teacher.url:
         shape = read_shape(
             build_skeleton(folder, config.trust_remote_code), Path(teacher.model).name
         )
         context = shape.context_length
     if not will_run and not has_tokenizer(folder):
-        return TeacherSpec(folder, shape, 0, [], context), None
+        return TeacherSpec(folder, shape, 0, [], context, commit), None
     chat = load_chat(folder, config)
     if teacher.url and will_run:
         with connect_teacher(teacher) as endpoint:
             context = endpoint.probe(chat.tokenizer, config.opd.teacher_top_k)
     size = usable_vocabulary(folder, chat, shape.vocab_size) if shape else len(chat.tokenizer)
-    return TeacherSpec(folder, shape, size, end_tokens(folder, chat), context), chat
+    return TeacherSpec(folder, shape, size, end_tokens(folder, chat), context, commit), chat
 
 
 def check_pairing(

@@ -18,8 +18,8 @@ from flash.models.adapter_spec import CONFIG_FILE
 from flash.redact import MARK
 
 EVALUATION_KEYS = (
-    *("model", "trust_remote_code", "environment", "data", "rollout", "eval", "reward", "teacher"),
-    *("tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
+    *("model", "revision", "trust_remote_code", "environment", "data", "rollout", "eval", "reward"),
+    *("teacher", "tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
     "verl_overrides",
 )
 _PLANNED_AS: dict[Measure, Algorithm] = {"reward": "grpo", "loss": "sft", "teacher_kl": "opd"}
@@ -157,7 +157,20 @@ class Request:
                 f"{other.name} and {self.trained.name} differ in base model, rank, alpha or "
                 "layers, so one engine cannot hold both. Evaluate each against its base."
             )
+        if _differ_in_base_commit(other, self.trained):
+            raise InputError(
+                f"{other.name} and {self.trained.name} were trained on commits of the base model "
+                "with different weights, so one engine cannot hold both. Evaluate each against "
+                "its base."
+            )
         return other.name, other.adapter
+
+
+def _differ_in_base_commit(*runs: Trained) -> bool:
+    """A commit that left the weights alone, such as one to the model's card, does not count."""
+    commits = {run.summary.get("revision") for run in runs} - {None}
+    weights = {run.fingerprints().get("model") for run in runs} - {None}
+    return len(commits) > 1 and len(weights) > 1
 
 
 def _shape(adapter: Path) -> object:

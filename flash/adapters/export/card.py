@@ -30,14 +30,16 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
     config, is_merged = trained.config, manifest["merged"]
     kind = "This model has a LoRA adapter merged in, which" if is_merged else "This LoRA adapter"
     on_top = " on top of an earlier adapter" * bool(config.lora.init_from)
+    commit = manifest.get("revision")
+    base = _literal(_public(config.model)) + f" at commit `{commit}`" * bool(commit)
     parts = [
         _front_matter(trained, is_merged),
         f"# {_literal(name)}",
-        f"{kind} was trained from {_literal(_public(config.model))} with Flash, by "
+        f"{kind} was trained from {base} with Flash, by "
         f"{count(trained.step, 'step')} of {_METHODS[trained.algorithm]}{on_top}. "
         "See the base model for its licence.",
         "## Use",
-        _block(_usage(trained, is_merged, has_vision), "python"),
+        _block(_usage(trained, is_merged, has_vision, commit), "python"),
         *_results(trained),
         "## Data",
         _data(trained),
@@ -46,7 +48,7 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
         f"model's by {manifest['check']['share']:.2%} of what the adapter changes (RMS, computed "
         f"in float32). The weights are stored as {manifest['dtype']}.",
         "## Config",
-        _block(dump_yaml(_public_config(trained)), "yaml"),
+        _block(dump_yaml(_public_config(trained, commit)), "yaml"),
         "## Versions",
         _table(
             ("Package", "Version"), [(k, v) for k, v in trained.summary["versions"].items() if v]
@@ -66,7 +68,7 @@ def _front_matter(trained: Trained, is_merged: bool) -> str:
     return f"---\n{dump_yaml(facts)}---"
 
 
-def _usage(trained: Trained, is_merged: bool, has_vision: bool) -> str:
+def _usage(trained: Trained, is_merged: bool, has_vision: bool, commit: str | None) -> str:
     config, data = trained.config, trained.config.data
     turns = [("system", data.system_prompt)] * bool(data.system_prompt) + [("user", "Hello")]
     messages = [
@@ -74,7 +76,8 @@ def _usage(trained: Trained, is_merged: bool, has_vision: bool) -> str:
         for role, text in turns
     ]
     loader = "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
-    model = f"{loader}.from_pretrained({'folder' if is_merged else repr(_public(config.model))})"
+    base = repr(_public(config.model)) + f", revision={commit!r}" * bool(commit)
+    model = f"{loader}.from_pretrained({'folder' if is_merged else base})"
     if not is_merged:
         model = f"PeftModel.from_pretrained({model}, folder)"
     options = f", **{data.chat_template_kwargs!r}" * bool(data.chat_template_kwargs)
@@ -129,7 +132,7 @@ def _data(trained: Trained) -> str:
     return _table(("Split", "Source", "Rows", "CRC-32 of the rows"), rows)
 
 
-def _public_config(trained: Trained) -> Record:
+def _public_config(trained: Trained, commit: str | None) -> Record:
     def public(value: Any) -> Any:
         if isinstance(value, dict):
             kept = (
@@ -142,10 +145,11 @@ def _public_config(trained: Trained) -> Record:
             return [public(one) for one in value]
         return _public(value) if isinstance(value, str) else value
 
-    values = trained.config.model_dump(mode="json")
+    values = trained.config.model_dump(mode="json") | {"revision": commit}
     values["lora"]["init_from"] = _started_from(trained.config)
     values["tools"] = values["tools"] if trained.config.tools != ToolsConfig() else None
-    keys = [key for key in ("model", *_SECTIONS[trained.algorithm]) if values[key] is not None]
+    shown = ("model", "revision", *_SECTIONS[trained.algorithm])
+    keys = [key for key in shown if values[key] is not None]
     return dict(redact_values({key: public(values[key]) for key in keys}))
 
 

@@ -91,6 +91,7 @@ def _fill(draft: Path, trained: Trained, base: Base, options: Options, observe: 
         "flash": __version__,
         "run": trained.run.path.name,
         "step": trained.step,
+        "revision": base.adapter.base_revision,
         "merged": options.merge,
         "dtype": dtype,
         "check": asdict(agreement) | {"share": agreement.share},

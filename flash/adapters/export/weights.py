@@ -38,7 +38,7 @@ def write_adapter(base: Base, config: RunConfig, folder: Path) -> None:
     source = Path(base.adapter.init_from)
     shutil.copyfile(source / WEIGHTS_FILE, folder / WEIGHTS_FILE)
     saved = json.loads((source / CONFIG_FILE).read_bytes())
-    saved["base_model_name_or_path"] = config.model
+    saved |= {"base_model_name_or_path": config.model, "revision": base.adapter.base_revision}
     (folder / CONFIG_FILE).write_text(json.dumps(saved, indent=2) + "\n")
 
 

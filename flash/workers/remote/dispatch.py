@@ -19,7 +19,7 @@ from flash.redact import keep_secret
 from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory, now
 from flash.runs.jsonl import Record
-from flash.workers.records import config_values, dotted
+from flash.workers.records import config_values, dotted, model_record
 from flash.workers.remote import mirror, shipping
 from flash.workers.remote.order import SECRET_CONFIG, Order
 from flash.workers.remote.preview import Preview
@@ -53,7 +53,8 @@ def start(preview: Preview, say: Say) -> RunDirectory:
     run = RunDirectory(Path(config.output)) if config.output else new_run(loaded.algorithm)
     record = {
         "algorithm": loaded.algorithm,
-        "model": config.model,
+        # Without inputs, only the worker will learn the commits.
+        **(model_record(loaded.algorithm, config) if preview.inputs else {"model": config.model}),
         "backend": "embedded" if config.worker.backend == "embedded" else "verl",
         "steps": preview.inputs.steps if preview.inputs else config.train.steps or 0,
         "created": now(),

@@ -1,6 +1,6 @@
 """Checks a remote run here, as far as this machine can, before anything is queued or rented."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flash.backends.verl.raw_overrides import RawOverrides
@@ -43,6 +43,8 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
     if worker.place == "ray" and uses_verl and not (card or will_train):
         card = _card_of_the_cluster(loaded)
     inputs = read_inputs(loaded, scratch, will_train)
+    # The worker gets the commits that were checked here, however long the job is queued.
+    loaded = replace(loaded, config=inputs.pinned(loaded.config))
     warnings = _try_the_environment(loaded, inputs) if will_train else []
     if worker.place == "skypilot":
         try:

@@ -31,6 +31,7 @@ def launch(dag, name, *_, **options):
         "envs": task.envs,
         "secrets": {key: value.get_secret_value() for key, value in task.secrets.items()},
         "resources": resources.to_yaml_config(),
+        "runpod_user": resources.docker_username_for_runpod,
     }
     return [7], None
 

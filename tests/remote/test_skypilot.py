@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,8 +23,9 @@ from flash.workers.remote.order import Order, Status
 from flash.workers.remote.rental import cheapest_offers
 from flash.workers.remote.store import open_store
 from flash.workers.remote.worker import Ticket
-from tests import shapes
+from tests import shapes, tiny
 from tests.conftest import wait_until
+from tests.hub import serving_hub
 from tests.remote.conftest import SECRET, files_holding, linux_only, steps_of
 
 HERE = Path(__file__).parent
@@ -259,6 +261,20 @@ def test_a_job_that_has_no_machine_yet_is_called_off(sky, rented, submit, flash)
     assert [job["status"] for job in sky["jobs"]] == ["CANCELLED"] * 2 and not run.is_away()
 
 
+def test_another_image_names_its_own_user_for_runpod(sky, submit):
+    submit("worker.env.SKYPILOT_RUNPOD_DOCKER_USERNAME=root")
+    assert yaml.safe_load(sky["task"])["envs"]["SKYPILOT_RUNPOD_DOCKER_USERNAME"] == "root"
+
+
+def test_the_machine_is_sent_the_commit_that_was_checked_here(submit, tmp_path, monkeypatch):
+    with serving_hub(monkeypatch, tmp_path / ".cache") as hub:
+        commit = hub.push("team/tiny", tiny.save_model(tmp_path / ".model"), "v1")
+        run, _ = submit("model=team/tiny", "revision=v1")
+    ticket = Ticket.read(run)
+    order = Order.read(open_store(ticket.storage), ticket.job)
+    assert order.config["revision"] == run.record()["revision"] == commit
+
+
 def test_a_machine_that_fails_without_a_word_fails_the_run(sky, submit, flash):
     submit()
     sky.set_status("FAILED_SETUP")
@@ -300,6 +316,8 @@ def test_skypilot_itself_takes_the_task_and_the_commands(sky, submit, flash, tmp
     assert launch["run"] == yaml.safe_load(sky["task"])["run"]
     assert (resources["accelerators"], resources["use_spot"]) == ({"A10G": 1}, True)
     assert resources["max_hourly_cost"] == 0.5 and "flash-worker:1" in str(resources["image_id"])
+    dockerfile = (HERE.parents[1] / "Dockerfile.worker").read_text()
+    assert launch["runpod_user"] == re.search(r"useradd .* (\w+) \\", dockerfile)[1]
     assert real["no_controller"] == sky_cli.NO_CONTROLLER and not real["restarts_the_controller"]
     assert {s: s.startswith(sky_worker.ENDED) for s in real["ended"]} == real["ended"]
 

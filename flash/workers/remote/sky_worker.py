@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from flash.workers.remote.rental import Rental
 
 IMAGE_PYTHON = "/opt/flash/bin/python"
+IMAGE_USER = "flash"
 ASK_EVERY_SECONDS = 20.0
 IMAGE_GB = 60
 ENDED = ("SUCCEEDED", "CANCELLED", "FAILED")
@@ -109,7 +110,8 @@ def make_task(
     return {
         "name": ticket.job,
         "resources": resources | ({"infra": worker.infra} if worker.infra else {}),
-        "envs": worker.env,
+        # On RunPod, SkyPilot logs in as root unless it is told the image's user.
+        "envs": {"SKYPILOT_RUNPOD_DOCKER_USERNAME": IMAGE_USER} | worker.env,
         "secrets": dict.fromkeys(secrets),
         "run": shlex.join([python, "-P", "-m", module, ticket.storage, ticket.job, *secrets]),
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from flash.backends.launch import launch_for
 from flash.runs.jsonl import Follower
@@ -101,6 +101,10 @@ def test_episodes_run_ahead_through_verls_agent_loop(make_job, project):
 
 def test_opd_shards_student_and_teacher_over_two_workers(make_job, project):
     teacher = f"teacher.model={tiny.save_model(project / 'teacher', 'qwen3', seed=1)}"
+    # Qwen3's own checkpoints store the tied head too.
+    weights = load_file(file := project / "teacher" / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    save_file({name: weight.clone() for name, weight in weights.items()}, file, {"format": "pt"})
     settings = ("engine.shard_trainer=true", "engine.micro_batch_tokens=200", "opd.loss=forward_kl")
     job = verl_job(make_job, "opd", 2, teacher, *settings)
 
@@ -111,14 +115,19 @@ def test_opd_shards_student_and_teacher_over_two_workers(make_job, project):
     assert steps[-1]["loss"] < steps[0]["loss"]
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_verls_sft_trainer_agrees_with_the_embedded_backend(make_job, gpus):
+@pytest.mark.parametrize("gpus, is_sharded_moe", [(1, False), (2, False), (2, True)])
+def test_verls_sft_trainer_agrees_with_the_embedded_backend(
+    make_job, project, gpus, is_sharded_moe
+):
     settings = ("train.batch_size=7", "engine.micro_batch_tokens=100", "train.learning_rate=1e-3")
-    job = verl_job(make_job, "sft", gpus, *settings, "train.save_every=2")
+    if is_sharded_moe:
+        settings += (f"model={tiny.save_model(project / 'moe', 'qwen2_moe')}",)
+    sharding = f"engine.shard_trainer={is_sharded_moe}"
+    job = verl_job(make_job, "sft", gpus, *settings, sharding, "train.save_every=2")
     reference = make_job("train.steps=4", *settings, algorithm="sft")
 
     run_on_cpu(job)
-    if gpus > 1:
+    if gpus > 1 and not is_sharded_moe:
         # Every rank has to take up the checkpoint.
         run_on_cpu(replace(job, start_step=rewind(job.run, 2)[0]))
     train_here(reference)

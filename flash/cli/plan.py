@@ -84,6 +84,11 @@ def print_plan(planned: PlannedRun) -> None:
     memory = planned.plan.memory
     say(f"\nEstimated peak memory: {gib(memory.peak)} of {gib(memory.capacity)}", "bold")
     table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in memory.parts.items())
+    if host := planned.plan.host_memory:
+        of = f" of {gib(host.capacity)}" if host.capacity else ", which the machine must have"
+        each = " on each node" * (planned.machine.nodes > 1)
+        say(f"\nEstimated host memory{each}: {gib(host.peak)}{of}", "bold")
+        table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in host.parts.items())
     if planned.overrides:
         say("\nHydra overrides", "bold")
         for override in planned.overrides:

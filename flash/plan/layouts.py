@@ -7,11 +7,11 @@ from math import ceil
 from typing import TypeVar
 
 from flash.config.schema import EngineConfig
-from flash.plan import memory, rules
+from flash.plan import host, memory, rules
 from flash.plan.facts import ModelShape, Workload
 from flash.plan.gpus import Gpu
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
-from flash.plan.settings import Memory, Setting
+from flash.plan.settings import HostMemory, Memory, Setting
 
 T = TypeVar("T")
 
@@ -40,6 +40,9 @@ class Problem:
     gpus: int
     pins: EngineConfig
     nodes: int = 1
+    host_bytes: int | None = None
+    """Each node's memory, where it is known."""
+    reward_workers: int = 0
 
     @property
     def merging(self) -> Setting[bool]:
@@ -52,11 +55,17 @@ class Problem:
 
     def solve(self) -> Layout | None:
         """The first layout that generates a whole step at once, or else the one that is nearest."""
-        fitting = [sized for layout in self.layouts() if (sized := self._size(layout))]
+        held = (layout for layout in self.layouts() if self.host_estimate(layout).fits)
+        fitting = [sized for layout in held if (sized := self._size(layout))]
         return max(fitting, key=lambda fit: fit.slots / self.wanted_slots(fit), default=None)
 
     def least_memory(self) -> int:
         return min(self.estimate(layout).peak for layout in self.layouts())
+
+    def least_host_memory(self) -> HostMemory | None:
+        """Among the layouts that fit the GPUs."""
+        needs = (self.host_estimate(layout) for layout in self.layouts() if self._fits(layout))
+        return min(needs, key=lambda need: need.peak, default=None)
 
     def layouts(self) -> Iterator[Layout]:
         """Every permitted layout at its smallest, fastest first."""
@@ -122,6 +131,25 @@ class Problem:
         capacity = self.gpu.memory_bytes
         budget = memory.budget(capacity, self.gpu.used_bytes)
         return Memory(capacity, budget, generation, update, parts)
+
+    def host_estimate(self, layout: Layout) -> HostMemory:
+        model, load, gpus = self.model, self.load, self.gpus // self.nodes
+        engines = self._engine_has_own_process * gpus // layout.tensor_parallel
+        workers = load.generates * (self.pins.agent_loop_workers or self.reward_workers)
+        parts = {"processes": host.processes(gpus, engines, workers)}
+        if layout.sleep:
+            weights = self._engine_parts(layout)["engine_weights"]
+            parts["sleeping_engine_weights"] = host.sleeping_engines(weights, gpus)
+        if layout.offload:
+            parts["offloaded_trainer_weights"] = gpus * self._frozen_weights(model, layout)
+        if layout.offload and load.teacher:
+            parts["offloaded_teacher_weights"] = gpus * self._frozen_weights(load.teacher, layout)
+        peak = sum(parts.values())
+        if layout.shard and (loading := host.sharded_loading(model, load)):
+            # That copy is gone before an engine first sleeps.
+            parts["sharded_loading"] = loading
+            peak = max(peak, parts["processes"] + loading)
+        return HostMemory(self.host_bytes, peak, parts)
 
     def useful_micro_batch(self) -> int:
         """Past this a pass gets no faster per token. Narrow models need more tokens for that."""

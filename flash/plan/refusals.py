@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from math import ceil
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
 from flash.plan import memory, rules
 from flash.plan.facts import ModelShape, Workload
-from flash.plan.gpus import CATALOGUE, UNKNOWN_CAPABILITY, Gpu
+from flash.plan.gpus import CATALOGUE, GIB, UNKNOWN_CAPABILITY, Gpu
 from flash.plan.layouts import Problem
 from flash.plan.settings import gib
 
@@ -112,6 +113,15 @@ def check_verl_pins(problem: Problem) -> None:
 def does_not_fit(problem: Problem) -> InputError:
     gpu, needed = problem.gpu, problem.least_memory()
     work = describe_work(problem.model, problem.load)
+    if problem.host_bytes is not None and (on_host := problem.least_host_memory()):
+        parts = (f"{gib(size)} for {key.replace('_', ' ')}" for key, size in on_host.parts.items())
+        cause = (
+            f"{work} needs about {gib(on_host.peak)} of host memory"
+            f"{' on each node' * (problem.nodes > 1)} ({', '.join(parts)}); this machine has "
+            f"{gib(problem.host_bytes)}."
+        )
+        larger = f"a machine or container with {ceil(on_host.peak / GIB)} GiB of memory"
+        return refusal(cause, [larger, *_fixes(problem)])
     if needed <= memory.budget(gpu.memory_bytes, gpu.used_bytes):
         cause = f"The pinned engine memory does not suit {work}."
     else:
@@ -177,6 +187,11 @@ def _fixes(problem: Problem) -> Iterator[str]:
     if problem.gpu.used_bytes and fits(replace(problem, gpu=replace(problem.gpu, used_bytes=0))):
         yield "freeing the card"
     yield from shorter_sequences(problem.load, lambda load: fits(replace(problem, load=load)))
+    fewer = [n * problem.nodes for n in (4, 2, 1) if n * problem.nodes < problem.gpus]
+    if gpus := next((gpus for gpus in fewer if fits(replace(problem, gpus=gpus))), None):
+        yield f"worker.gpus={gpus // problem.nodes}"  # Each GPU has its copies on the host.
+    if problem.least_host_memory() is None:
+        problem = replace(problem, host_bytes=None)  # Other cards come with another host.
     larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
     if gpu := next((gpu for gpu in larger if fits(replace(problem, gpu=gpu))), None):
         yield f"worker.gpu={gpu.key}"

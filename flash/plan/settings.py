@@ -51,6 +51,23 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    """Estimates for one node, in bytes."""
+
+    capacity: int | None
+    """None for a machine elsewhere."""
+    peak: int
+    parts: dict[str, int]
+
+    @property
+    def fits(self) -> bool:
+        return self.capacity is None or self.peak <= self.capacity
+
+    def as_json(self) -> dict[str, Any]:
+        return {"capacity_bytes": self.capacity, "peak_bytes": self.peak, "parts": self.parts}
+
+
+@dataclass(frozen=True)
 class Plan:
     backend: Literal["verl", "embedded"]
     gpu: Gpu | None
@@ -59,6 +76,8 @@ class Plan:
     memory: Memory
     images_per_prompt: int = 0
     """The most that the engine must take."""
+    host_memory: HostMemory | None = None
+    """On verl."""
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name].value
@@ -70,6 +89,7 @@ class Plan:
             "gpus": self.gpus,
             "settings": {name: vars(setting) for name, setting in self.settings.items()},
             "memory": self.memory.as_json(),
+            "host_memory": self.host_memory.as_json() if self.host_memory else None,
         }
 
 

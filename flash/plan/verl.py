@@ -6,7 +6,7 @@ from typing import Any
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
-from flash.plan import rules
+from flash.plan import host, rules
 from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.layouts import Layout, Problem
 from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit, why_no_verl
@@ -19,7 +19,10 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     if reason := why_no_verl(gpu):
         raise InputError(reason)
     pins = relevant_pins(pins, load.generates)
-    problem = Problem(model, load, gpu, machine.gpus, pins, machine.nodes)
+    workers, host_bytes = rules.agent_loop_workers(load, machine), host.known_memory(machine)
+    problem = Problem(
+        model, load, gpu, machine.gpus, pins, machine.nodes, host_bytes, workers.value
+    )
     check_workload(model, load, pins)
     check_verl_pins(problem)
     layout = problem.solve()
@@ -45,17 +48,35 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
         "enforce_eager": rules.enforce_eager(gpu),
         "attention_backend": rules.attention_backend(gpu, machine, layout.fp8),
         "prefix_caching": rules.prefix_caching(model),
-        "agent_loop_workers": rules.agent_loop_workers(load, machine),
+        "agent_loop_workers": workers,
         "ray_cpus": rules.ray_cpus(machine),
     }
     merges = settings["merge_adapter"].value if pins.merge_adapter is None else pins.merge_adapter
     settings["decode_stride"] = rules.decode_stride(model, load, merges)
     if model.has_vision:
         settings["vision_attention_backend"] = rules.vision_attention_backend(gpu)
-    settings = finished(settings, pins, load.generates)
-    return Plan(
-        "verl", gpu, machine.gpus, settings, problem.estimate(layout), load.images_per_prompt
+    settings = finished(settings | _limited_by_the_host(problem, layout), pins, load.generates)
+    estimate, on_host = problem.estimate(layout), problem.host_estimate(layout)
+    return Plan("verl", gpu, machine.gpus, settings, estimate, load.images_per_prompt, on_host)
+
+
+def _limited_by_the_host(problem: Problem, layout: Layout) -> dict[str, Setting[Any]]:
+    """The true reasons for what a larger host would have had on."""
+    if problem.host_bytes is None:
+        return {}
+    best = replace(problem, host_bytes=None).solve()
+    if best is None or best == layout:
+        return {}
+    reason = (
+        f"a better layout needs about {gib(problem.host_estimate(best).peak)} of host memory, and "
+        f"this machine has {gib(problem.host_bytes)}"
     )
+    given_up = (
+        ("engine_mode", "resident", best.sleep and not layout.sleep),
+        ("offload_trainer", False, best.offload and not layout.offload),
+        ("shard_trainer", False, best.shard and not layout.shard),
+    )
+    return {name: Setting(value, reason) for name, value, is_given_up in given_up if is_given_up}
 
 
 def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:

@@ -15,6 +15,7 @@ import psutil
 
 from flash.plan.facts import Machine
 from flash.plan.gpus import MIB, UNKNOWN_CAPABILITY, Gpu, lookup_gpu
+from flash.plan.host import MeasuredMachine
 from flash.workers.hosting import hosting_nodes
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -43,7 +44,7 @@ def this_machine(gpus: int = 1) -> Machine:
     Of several nodes, the one with the tightest card leads, and stands for all.
     """
     cards, nodes = local_gpus()[:gpus], hosting_nodes()
-    return Machine(
+    return MeasuredMachine(
         gpu=min(cards, key=lambda gpu: gpu.memory_bytes - gpu.used_bytes, default=None),
         gpus=len(cards) * nodes,
         cpus=usable_cpus(),

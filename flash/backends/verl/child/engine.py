@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import fully_shard
 from verl.utils.device import get_device_name, get_torch_device, set_expandable_segments
 from verl.workers.config.optimizer import build_optimizer
 from verl.workers.engine import EngineRegistry, FSDPEngine
 
 from flash.backends.launch import ENGINE_VENDOR
+from flash.backends.verl.child.sharding import load_for_sharding, shard
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
 from flash.models.shape import language_part
 from flash.runs.pulse import Pulse
@@ -37,13 +37,12 @@ class LoraEngine(FSDPEngine):
         self.module = self._load(Path(self.model_config.local_path))
         self.model = AdaptedModel(self.module, job.adapter, job.config.train.seed, job.config.model)
         self._models = [self.module]
+        self._shard(self.module)  # First, so that the host never holds both models.
         if job.teacher and job.teacher.shape:
             self._models.append(self._load(job.teacher.folder).requires_grad_(False))
+            self._shard(self._models[-1])
         for module in self._models:
             Pulse(job.run).follow(module)
-        if job.plan["shard_trainer"]:
-            for module in self._models:
-                self._shard(module)
         self.optimizer = build_optimizer(self.model.weights.values(), self.optimizer_config)
         ranks = Ranks(self.get_data_parallel_rank(), self.get_data_parallel_size())
         with self.on_device():
@@ -63,21 +62,16 @@ class LoraEngine(FSDPEngine):
             get_torch_device().empty_cache()
 
     def _load(self, folder: Path) -> Any:
-        # A model that will be sharded may not fit one GPU whole.
-        device = None if self.job.plan["shard_trainer"] else self._device
-        return load_base(folder, torch.bfloat16, self.model_config.trust_remote_code, device)
+        trust_remote_code = self.model_config.trust_remote_code
+        if self.job.plan["shard_trainer"]:
+            return load_for_sharding(folder, trust_remote_code)
+        return load_base(folder, torch.bfloat16, trust_remote_code, self._device)
 
     def _shard(self, base: Any) -> None:
-        """Only frozen weights are sharded. Every rank keeps the whole adapter."""
-        adapter = set(self.model.weights.values())
-        # Ranks have different numbers of images, so a tower in use cannot wait for the others.
-        layers = language_part(base) if self.job.data.largest_image else base
-        for layer in layers.modules():
-            if type(layer).__name__ in base._no_split_modules:
-                fully_shard(
-                    layer, mesh=self.device_mesh, reshard_after_forward=True, ignored_params=adapter
-                )
-        base.to(self._device)
+        if self.job.plan["shard_trainer"]:
+            # Ranks have different numbers of images, so a tower in use cannot wait for the others.
+            part = language_part(base) if self.job.data.largest_image else base
+            shard(base, part, self.device_mesh, self._device)
 
     def _move_frozen(self, device: torch.device) -> None:
         frozen = [w for module in self._models for w in module.parameters() if not w.requires_grad]

@@ -89,7 +89,7 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in, examples):
 
     monkeypatch.setattr(arguments, "load_config", load_short)
     monkeypatch.setattr("flash.data.prepare.read_source", first_rows)
-    monkeypatch.setattr("flash.models.files._download", lambda name, _: stand_in(name))
+    monkeypatch.setattr("flash.models.files._download", lambda name, *_: stand_in(name))
     monkeypatch.setattr("flash.data.readers.typed._hub_values", hub_values)
     monkeypatch.setattr("flash.adapters.serving.server.Server.wait", ask_and_stop)
 

@@ -145,7 +145,8 @@ def _public_config(trained: Trained, commit: str | None) -> Record:
             return [public(one) for one in value]
         return _public(value) if isinstance(value, str) else value
 
-    values = trained.config.model_dump(mode="json") | {"revision": commit}
+    values = trained.config.model_dump(mode="json")
+    values["revision"] = commit
     values["lora"]["init_from"] = _started_from(trained.config)
     values["tools"] = values["tools"] if trained.config.tools != ToolsConfig() else None
     shown = ("model", "revision", *_SECTIONS[trained.algorithm])

@@ -9,6 +9,7 @@ from typing import Any
 from flash.config.load import Draft
 from flash.config.origins import COMMAND_LINE
 from flash.config.revisions import folder_has_no_revision
+from flash.config.rules import token_limit
 from flash.config.schema import Algorithm, RunConfig
 from flash.errors import InputError
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
@@ -85,6 +86,22 @@ class Trained:
     def fingerprints(self) -> Record:
         """Flash 0.1.0 wrote none."""
         return read_object(self.run, "inputs.json")
+
+    @property
+    def token_limit(self) -> int:
+        """The longest sequence that training allowed, whatever the user has changed since."""
+        return token_limit(self.algorithm, Draft.read(self.run.config_file).parsed(self.algorithm))
+
+    def longrope_warnings(self, short_context: int | None, context: int) -> list[str]:
+        """SFT trains each row under the frequencies of its own length."""
+        if not short_context or self.algorithm == "sft":
+            return []
+        if (context > short_context) == (self.token_limit > short_context):
+            return []
+        return [
+            f"This model has other rotary frequencies past {short_context:,} tokens. The adapter "
+            f"was trained with a limit of {self.token_limit:,}, and now has {context:,}."
+        ]
 
     def warnings(self, model_folder: Path) -> list[str]:
         from flash.workers.records import weights_checksum

@@ -20,6 +20,8 @@ _VERL_DEFAULTS = _CARD_ORDER | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
+    # Even where nvcc is at hand, building it would delay the first step.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_HOST_IP": "127.0.0.1",
 }
 

@@ -11,6 +11,8 @@ from flash.environments.pools import Pools
 from flash.environments.probe import Probe, probe_reward
 from flash.errors import InputError, count
 from flash.workers.inputs import Inputs, read_inputs, scratch_folder
+from flash.workers.machine import this_machine
+from flash.workers.planning import machine_findings
 from flash.workers.trials import check_pools, trial_pools
 
 SHOWN_CHARACTERS = 48
@@ -23,6 +25,9 @@ def check_inputs(loaded: LoadedConfig, episodes: int | None = None) -> None:
         _check_without_model(loaded, inputs, pools)
         if pools.rewards or pools.environments:
             show_trial(pools, loaded, inputs, scratch, episodes)
+    if loaded.config.worker.place == "local":
+        for finding in machine_findings(loaded, this_machine(loaded.config.worker.gpus)):
+            warn(finding.detail)
     say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
 
 

@@ -38,6 +38,13 @@ def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins
             raise origins.refuse(key, message)
 
 
+def token_limit(algorithm: Algorithm, config: RunConfig) -> int:
+    """The longest sequence that the config allows."""
+    if algorithm == "sft":
+        return config.train.max_tokens
+    return config.rollout.max_prompt_tokens + config.rollout.max_completion_tokens
+
+
 def needs_distributions(algorithm: Algorithm, config: RunConfig) -> bool:
     by_algorithm = {"grpo": config.grpo.entropy_coef > 0, "opd": config.opd.loss == "forward_kl"}
     return by_algorithm.get(algorithm, False)

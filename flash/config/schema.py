@@ -30,7 +30,8 @@ class LoraConfig(Section):
     """The update is scaled by alpha / rank."""
     targets: Texts = Field(["all-linear"], min_length=1)
     """Layers to adapt, such as `[q_proj, v_proj]`. `all-linear` is every linear layer of the
-    language model except its output head, expert routers and routed experts."""
+    language model except its output head, expert routers, routed experts, and the
+    [few that vLLM cannot adapt](models.md#layers-left-out)."""
     init_from: Text | None = None
     """Start from this run, checkpoint (`RUN/step-N`) or PEFT adapter folder."""
 

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from flash.errors import RunError
 from flash.models.adapter_spec import WEIGHTS_FILE, AdapterSpec
-from flash.models.shape import language_part, model_class
+from flash.models.eager_attention import needs_eager_attention, use_eager_attention
+from flash.models.longrope import short_context
+from flash.models.shape import is_mxfp4, language_part, model_class
 from flash.models.tower import Tower
 
 
@@ -26,12 +28,16 @@ def load_base(
     # cuDNN's attention plans afresh for every new shape, and here shapes seldom repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    options = {}
+    if is_mxfp4(config):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model, report = model_class(config).from_pretrained(
         folder,
         dtype=dtype,
         device_map=device,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
+        **options,
     )
     if missing := sorted(report["missing_keys"]):
         raise RunError(
@@ -39,6 +45,12 @@ def load_base(
             "transformers would fill at random. Name a complete causal language model.",
             "bad_config",
         )
+    if is_mxfp4(config):
+        # transformers gives the experts in bfloat16, whatever it is asked for.
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype)
+    if needs_eager_attention(language := language_part(model)):
+        use_eager_attention(language)
     return model
 
 
@@ -48,6 +60,7 @@ class LanguageModel:
         self.language: Any = language_part(module)
         self.tower = Tower(module, self.autocast)
         self.own_attention: str = self.language.config._attn_implementation
+        self.short_context = short_context(self.language.config)
 
     @property
     def device(self) -> torch.device:
@@ -86,6 +99,7 @@ class AdaptedModel(LanguageModel):
         wrapped = peft.get_peft_model(base, config)
         self._config = copy.deepcopy(wrapped.peft_config["default"])
         self._config.base_model_name_or_path = base_name
+        self._config.revision = spec.base_revision
         self._config.inference_mode = True
         self._config.target_modules = spec.targets
         self.weights: dict[str, nn.Parameter] = {

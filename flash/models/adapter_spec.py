@@ -16,3 +16,5 @@ class AdapterSpec:
     init_from: str | None = None
     base_revision: str | None = None
     """The commit of a Hub base model, which peft stores as `revision`."""
+    vllm_problem: str | None = None
+    """Why vLLM can take this adapter only merged into the weights."""

@@ -1,6 +1,7 @@
 """Decides which layers the adapter covers, and checks an earlier adapter against the model."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from flash.config.schema import LoraConfig
 from flash.errors import first_line, suggest
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE, AdapterSpec
 from flash.models.shape import language_part
+from flash.models.vllm_layers import why_vllm_fails
 from flash.plan.refusals import KeyRefused
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -20,13 +22,17 @@ _UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "targ
 _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def resolve_adapter(skeleton: Any, config: LoraConfig) -> AdapterSpec:
+def resolve_adapter(skeleton: Any, config: LoraConfig, resumed: Sequence[str] = ()) -> AdapterSpec:
+    """`resumed` are the targets of a run that goes on, which all-linear must still cover."""
     layers = _adaptable_layers(skeleton)
-    chosen, rank, alpha = _choose(layers, config.targets), config.rank, config.alpha
+    failing = {name: why for name in layers if (why := why_vllm_fails(skeleton, name))}
+    named = [*config.targets, *resumed]
+    left_out = {name for name in failing if not any(_ends_with(name, end) for end in named)}
+    chosen, rank, alpha = _choose(layers, config.targets) - left_out, config.rank, config.alpha
     if config.init_from:
         earlier, rank, alpha = _read_earlier(Path(config.init_from), layers)
         conflicts = {"rank": rank != config.rank, "alpha": alpha != config.alpha}
-        for key, differs in (conflicts | {"targets": earlier != chosen}).items():
+        for key, differs in (conflicts | {"targets": earlier - left_out != chosen}).items():
             if differs and key in config.model_fields_set:
                 raise KeyRefused(
                     f"lora.{key}",
@@ -35,7 +41,12 @@ def resolve_adapter(skeleton: Any, config: LoraConfig) -> AdapterSpec:
                 )
         chosen = earlier
     parameters = rank * sum(sum(layers[name]) for name in chosen)
-    return AdapterSpec(rank, alpha, _endings(skeleton, chosen), parameters, config.init_from)
+    problems = (
+        f"vLLM cannot apply an adapter to {name.rpartition('.')[2]}: {failing[name]}."
+        for name in sorted(chosen & failing.keys())
+    )
+    targets, problem = _endings(skeleton, chosen), next(problems, None)
+    return AdapterSpec(rank, alpha, targets, parameters, config.init_from, vllm_problem=problem)
 
 
 def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from flash.errors import InputError, first_line
 from flash.models.fused.matching import calls_rotary, is_gated_mlp, is_rms_norm
+from flash.models.longrope import short_context
 from flash.plan.facts import ModelShape
 
 _FUSED = (is_rms_norm, is_gated_mlp, calls_rotary)
@@ -25,6 +26,12 @@ def model_class(config: Any) -> Any:
 def language_part(model: Any) -> Any:
     """The model, or in one with a vision tower, the layers that read tokens."""
     return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def is_mxfp4(config: Any) -> bool:
+    """As gpt-oss is published. Only its frozen experts are, and bfloat16 holds them exactly."""
+    quantization = getattr(config, "quantization_config", None) or {}
+    return config.model_type == "gpt_oss" and quantization.get("quant_method") == "mxfp4"
 
 
 def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
@@ -46,7 +53,7 @@ def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"{folder}: holds a {saved_as}. Flash trains causal language models.")
     if not _first(config.get_text_config(), "num_attention_heads"):
         raise InputError(f"{folder}: has no attention layers. Name a transformer or a hybrid.")
-    if getattr(config, "quantization_config", None):
+    if getattr(config, "quantization_config", None) and not is_mxfp4(config):
         raise InputError(f"{folder}: is quantized. Name the model's unquantized release.")
     return skeleton
 
@@ -57,7 +64,9 @@ def read_shape(skeleton: Any, name: str) -> ModelShape:
     heads = _first(config, "num_attention_heads")
     kv_heads = _first(config, "num_key_value_heads") or heads
     head_dim = _first(config, "head_dim") or hidden // heads
-    kv_values = 2 * kv_heads * head_dim
+    # Gemma 4's full-attention layers have heads of their own size and number.
+    global_heads = _first(config, "num_global_key_value_heads") or kv_heads
+    kv_values = 2 * max(kv_heads * head_dim, global_heads * _first(config, "global_head_dim"))
     if latent := _first(config, "kv_lora_rank"):
         # Latent attention caches one shared vector, which cannot be split between GPUs.
         kv_values, kv_heads = latent + _first(config, "qk_rope_head_dim"), 1
@@ -82,6 +91,11 @@ def read_shape(skeleton: Any, name: str) -> ModelShape:
         packable=set(kinds) <= _PLAIN_ATTENTION and _takes_other_attention(skeleton, config),
         fusable=not experts and all(any(map(test, skeleton.modules())) for test in _FUSED),
         has_qk_norm=any(name.endswith(".q_norm") for name, _ in skeleton.named_modules()),
+        architecture=type(skeleton).__name__,
+        lets_vllm_attend=skeleton.is_backend_compatible() or skeleton.is_remote_code(),
+        short_context=short_context(config),
+        mxfp4_parameters=is_mxfp4(skeleton.config)
+        * sum(p.numel() for name, p in skeleton.named_parameters() if name.endswith("_proj")),
     )
 
 
@@ -129,10 +143,13 @@ def _mlp_width(config: Any, experts: int) -> int:
     if not experts:
         return int(dense)
     expert = _first(config, "moe_intermediate_size") or dense
-    active = _first(config, "num_experts_per_tok") + _first(config, "n_shared_experts")
+    active = _first(config, "num_experts_per_tok", "top_k_experts")
+    active += _first(config, "n_shared_experts")
     # Each routed copy of a token also keeps its own input and output.
     routed = max(1, active) * (expert + config.hidden_size // 2)
-    return int(routed + _first(config, "shared_expert_intermediate_size"))
+    # Gemma 4 and Llama 4 keep a dense layer beside their experts.
+    beside = dense if config.model_type in ("gemma4_text", "llama4_text") else 0
+    return int(routed + beside + _first(config, "shared_expert_intermediate_size"))
 
 
 def _state_bytes(config: Any) -> int:

@@ -35,6 +35,13 @@ class ModelShape:
     """The vision tower's share of `parameters`. Measured, like the next, for a run with images."""
     tower_values_per_token: int = 0
     """What the tower holds at once, to make one of an image's tokens."""
+    architecture: str = ""
+    lets_vllm_attend: bool = True
+    """Whether vLLM could run it through transformers' code. Remote code is taken on trust."""
+    short_context: int | None = None
+    """With LongRoPE, the length past which it uses other rotary frequencies."""
+    mxfp4_parameters: int = 0
+    """The share of `parameters` that vLLM holds in 4 bits, and the trainer in bfloat16."""
 
     @property
     def recurrent_layers(self) -> int:
@@ -92,6 +99,7 @@ class Machine:
     cpus: int = 16
     memory_bytes: int = 128 << 30
     has_flashinfer: bool = True
+    """Whether it is installed, and its kernels are built or can be."""
     has_mps: bool = False
     nodes: int = 1
     """How many hosts the GPUs are spread over, evenly."""

@@ -196,9 +196,9 @@ class Problem:
         rank = pins.max_lora_rank or rules.max_lora_rank(load).value
         merges = self.merging.value
         beside = 0 if merges and pins.merge_adapter is not False else rank
-        served = model.parameters + load.lora_parameters * beside // load.lora_rank
+        weights = memory.engine_weights(model, load.lora_parameters * beside // load.lora_rank)
         parts = {
-            "engine_weights": BF16 * served // layout.tensor_parallel,
+            "engine_weights": weights // layout.tensor_parallel,
             "kv_cache": pins.kv_cache_memory_bytes or self.kv_bytes(layout),
             "engine_workspace": memory.engine_workspace(model, layout.slots, self._is_eager),
         }

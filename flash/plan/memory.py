@@ -7,6 +7,8 @@ from flash.plan.facts import ModelShape, Workload
 from flash.plan.gpus import GIB, MIB
 
 BF16, FP32 = 2, 4
+# 4.25 bits, and the padding that vLLM's kernels add.
+MXFP4 = 0.62
 MARGIN = 0.05
 CUDA_PROCESS = int(0.9 * GIB)
 KV_BLOCK_TOKENS = 16
@@ -24,6 +26,11 @@ FEATURE_LEVELS = 4
 
 def budget(capacity: int, used: int = 0) -> int:
     return int(capacity * (1 - MARGIN)) - used
+
+
+def engine_weights(model: ModelShape, lora_parameters: int) -> int:
+    plain = model.parameters - model.mxfp4_parameters + lora_parameters
+    return BF16 * plain + int(MXFP4 * model.mxfp4_parameters)
 
 
 def adapter_state(load: Workload) -> int:

@@ -7,7 +7,7 @@ from math import ceil
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
 from flash.plan import memory, rules
-from flash.plan.facts import ModelShape, Workload
+from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.gpus import CATALOGUE, GIB, UNKNOWN_CAPABILITY, Gpu
 from flash.plan.layouts import Problem
 from flash.plan.settings import gib
@@ -54,6 +54,9 @@ def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> Non
         raise _bad_pin(pins, "max_model_len", too_short)
     if pins.max_model_len and context and pins.max_model_len > context:
         raise _bad_pin(pins, "max_model_len", f"{model.name}'s context is {context:,} tokens")
+    if pins.max_model_len and tokens <= (model.short_context or 0) < pins.max_model_len:
+        reason = f"past {model.short_context:,} tokens, vLLM would use other rotary frequencies"
+        raise _bad_pin(pins, "max_model_len", reason)
     if pins.micro_batch_tokens and pins.micro_batch_tokens < tokens:
         raise _bad_pin(pins, "micro_batch_tokens", too_short)
     if pins.packing and not model.packable:
@@ -108,6 +111,12 @@ def check_verl_pins(problem: Problem) -> None:
         raise _bad_pin(pins, "max_lora_rank", f"the adapter's rank is {problem.load.lora_rank}")
     if pins.ray_cpus and pins.ray_cpus < rules.reserved_ray_cpus(gpus):
         raise _bad_pin(pins, "ray_cpus", f"verl reserves {rules.reserved_ray_cpus(gpus)}")
+
+
+def check_flashinfer_pin(machine: Machine, pins: EngineConfig) -> None:
+    if "FLASHINFER" in (pins.attention_backend or "").upper() and not machine.has_flashinfer:
+        reason = "FlashInfer builds its kernels with CUDA 13's nvcc, which is not on this machine"
+        raise _bad_pin(pins, "attention_backend", reason)
 
 
 def does_not_fit(problem: Problem) -> InputError:

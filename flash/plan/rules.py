@@ -81,15 +81,9 @@ def enforce_eager(gpu: Gpu) -> Setting[bool]:
 
 
 def attention_backend(gpu: Gpu, machine: Machine, uses_fp8: bool) -> Setting[str]:
-    if _is_blackwell(gpu):
-        why = "on Blackwell"
-    elif uses_fp8 and gpu.capability[0] != 9:
-        why = "for an fp8 cache off Hopper"
-    else:
-        return Setting("auto", "vLLM's own choice suits this card")
-    if machine.has_flashinfer:
-        return Setting("FLASHINFER", f"FlashInfer is the choice {why}")
-    return Setting("TRITON_ATTN", f"FlashInfer is not installed, and Triton is the fallback {why}")
+    """Each backend rejects some models, and only vLLM knows which."""
+    reason = f"vLLM chooses for this model, card and {'fp8' if uses_fp8 else 'bfloat16'} cache"
+    return Setting("auto", reason + ", leaving out FlashInfer" * (not machine.has_flashinfer))
 
 
 def vision_attention_backend(gpu: Gpu) -> Setting[str]:

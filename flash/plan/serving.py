@@ -8,6 +8,7 @@ from flash.errors import InputError
 from flash.plan import memory, rules
 from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
+from flash.plan.refusals import check_flashinfer_pin
 from flash.plan.settings import gib
 
 SLOTS = 32
@@ -22,12 +23,17 @@ def plan_serving(
     assert gpu is not None
     if not rules.splits_evenly(model, gpus, gpus):
         raise InputError(f"{model.name}'s heads do not split over {gpus} GPUs. Change worker.gpus.")
+    check_flashinfer_pin(machine, pins)
     slots = pins.max_num_seqs or SLOTS
     wanted = max(USUAL_CONTEXT, trained.sequence_tokens)
+    if model.short_context and trained.sequence_tokens <= model.short_context:
+        wanted = model.short_context  # A longer one has other rotary frequencies.
+    elif model.short_context:
+        wanted = max(wanted, model.short_context + 1)
     context = pins.max_model_len or min(wanted, model.context_length or wanted)
     is_fp8 = pins.kv_cache_dtype == "fp8"
     eager = rules.enforce_eager(gpu).value if pins.enforce_eager is None else pins.enforce_eager
-    weights = BF16 * (model.parameters + trained.lora_parameters) // gpus
+    weights = memory.engine_weights(model, trained.lora_parameters) // gpus
     fixed = CUDA_PROCESS + weights + memory.engine_workspace(model, slots, eager)
     room = memory.budget(gpu.memory_bytes, gpu.used_bytes) - fixed
 

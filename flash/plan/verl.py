@@ -9,7 +9,13 @@ from flash.errors import InputError
 from flash.plan import host, rules
 from flash.plan.facts import Machine, ModelShape, Workload
 from flash.plan.layouts import Layout, Problem
-from flash.plan.refusals import check_verl_pins, check_workload, does_not_fit, why_no_verl
+from flash.plan.refusals import (
+    check_flashinfer_pin,
+    check_verl_pins,
+    check_workload,
+    does_not_fit,
+    why_no_verl,
+)
 from flash.plan.settings import Plan, Setting, finished, gib, relevant_pins
 
 
@@ -25,6 +31,7 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     )
     check_workload(model, load, pins)
     check_verl_pins(problem)
+    check_flashinfer_pin(machine, pins)
     layout = problem.solve()
     if layout is None:
         raise does_not_fit(problem)

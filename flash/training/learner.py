@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from flash.config.rules import needs_distributions
+from flash.config.rules import needs_distributions, token_limit
 from flash.models.adapted import AdaptedModel
 from flash.models.adapter_spec import WEIGHTS_FILE
+from flash.models.longrope import fix_frequencies
 from flash.runs.events import Events
 from flash.runs.pulse import Pulse
 from flash.training import packed_attention
@@ -42,6 +43,8 @@ class Learner:
         # The KL reference is where this run started, which after a warm start is not the base.
         self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
         self._packing: bool = job.plan["packing"]
+        if job.algorithm != "sft":
+            fix_frequencies(model.language, token_limit(job.algorithm, config))
         with model.attending(model.own_attention):
             if image := job.data.largest_image:
                 model.tower.on_image = Pulse(job.run).again
@@ -129,9 +132,9 @@ class Learner:
             events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
-        budget = self._job.plan["micro_batch_tokens"]
-        passes = self._ranks.share(split(batch, budget, self._packing, self._ranks.size))
-        return [lay_out(sequences, self._packing, self._model.device) for sequences in passes]
+        budget, ranks, model = self._job.plan["micro_batch_tokens"], self._ranks, self._model
+        passes = ranks.share(split(batch, budget, self._packing, ranks.size, model.short_context))
+        return [lay_out(sequences, self._packing, model.device) for sequences in passes]
 
     @torch.no_grad()
     def _score_before_updating(self, updates: list[list[MicroBatch]]) -> None:

@@ -35,9 +35,8 @@ class LocalTeacher:
             for r in requests
         ]
         answers: dict[int, Scored] = {}
-        for one in self._ranks.share(
-            split(sequences, self._budget, self._packing, self._ranks.size)
-        ):
+        limits = (self._budget, self._packing, self._ranks.size, self._model.short_context)
+        for one in self._ranks.share(split(sequences, *limits)):
             answers |= zip(map(id, one), self._score_pass(one, top_k), strict=True)
         return [answers.get(id(sequence)) for sequence in sequences]
 

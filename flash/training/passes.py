@@ -9,9 +9,20 @@ from flash.training.backend import TrainSequence
 
 
 def split(
-    sequences: list[TrainSequence], budget: int, packing: bool, ranks: int = 1
+    sequences: list[TrainSequence],
+    budget: int,
+    packing: bool,
+    ranks: int = 1,
+    short_context: int | None = None,
 ) -> list[list[TrainSequence]]:
-    """Passes of at most `budget` tokens, padding included."""
+    """Passes of at most `budget` tokens, padding included.
+
+    Under LongRoPE, one sequence past `short_context` would change the others in its pass.
+    """
+    if short_context:
+        short = [sequence for sequence in sequences if len(sequence.tokens) <= short_context]
+        long = [sequence for sequence in sequences if len(sequence.tokens) > short_context]
+        return split(long, budget, packing, ranks) + split(short, budget, packing, ranks)
     longest_first = sorted(sequences, key=lambda sequence: -len(sequence.tokens))
     if not sequences:
         return []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of
+from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of, token_limit
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
@@ -28,6 +28,8 @@ from flash.models.tokenizer import (
 from flash.plan.facts import ModelShape, Workload
 from flash.plan.refusals import KeyRefused, check_workload
 from flash.plan.settings import relevant_pins
+from flash.runs.directory import RunDirectory
+from flash.runs.setup import read_plan
 from flash.training.job import TeacherSpec
 from flash.workers.teacher import check_pairing, read_teacher
 
@@ -90,7 +92,10 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
-    adapter = replace(resolve_adapter(skeleton, config.lora), base_revision=commit)
+    adapter = resolve_adapter(skeleton, config.lora, _resumed_targets(config))
+    adapter = replace(adapter, base_revision=commit)
+    if adapter.vllm_problem:
+        warnings.append(f"{adapter.vllm_problem} To use vLLM, run 'flash export --merge' first.")
     warnings += other_base_warnings(adapter, config.model)
     warnings += other_commit_warnings(adapter, config.model)
     if will_run and Path(config.model).is_absolute() and not has_weights(folder):
@@ -114,6 +119,10 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
     elif algorithm != "sft" and (idle := episode_keys(config)):
         warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
+    short = shape.short_context
+    if algorithm != "sft" and short and token_limit(algorithm, config) > short:
+        # The limits choose the rotary frequencies, so that no later command's data changes them.
+        longest = max(longest, short + 1 - rollout.max_completion_tokens)
     if algorithm == "sft":
         sizes = (config.train.batch_size, 1, longest, 0)
     else:
@@ -148,6 +157,12 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     return Inputs(
         folder, shape, adapter, teacher, workload, steps, vocab_size, ends, chat, data, warnings
     )
+
+
+def _resumed_targets(config: RunConfig) -> list[str]:
+    """Only a resume has an output that holds a plan."""
+    plan = read_plan(RunDirectory(Path(config.output))) if config.output else {}
+    return list(plan.get("adapter", {}).get("targets", []))
 
 
 def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:

@@ -8,11 +8,11 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
+from flash.backends.toolkit import can_use_flashinfer
 from flash.plan.facts import Machine
 from flash.plan.gpus import MIB, UNKNOWN_CAPABILITY, Gpu, lookup_gpu
 from flash.plan.host import MeasuredMachine
@@ -49,7 +49,7 @@ def this_machine(gpus: int = 1) -> Machine:
         gpus=len(cards) * nodes,
         cpus=usable_cpus(),
         memory_bytes=usable_memory(),
-        has_flashinfer=find_spec("flashinfer") is not None,
+        has_flashinfer=bool(cards) and can_use_flashinfer(),
         has_mps=sys.platform == "darwin" and platform.machine() == "arm64",
         nodes=nodes,
     )

@@ -64,10 +64,10 @@ def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRu
 def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
     config, raw = loaded.config, RawOverrides(loaded)
     with placed_refusals(loaded):
-        if uses_verl and inputs.workload.generates:
-            check_vllm_support(inputs.shape, inputs.adapter, inputs.workload)
         planner = plan_verl if uses_verl else plan_embedded
         plan = planner(inputs.shape, inputs.workload, machine, config.engine)
+    if uses_verl and inputs.workload.generates:
+        check_vllm_support(inputs.shape, inputs.adapter.vllm_problem, plan["merge_adapter"])
     pinned = config.engine.model_dump(exclude_none=True)
     unused = [f"engine.{name}" for name in pinned if name not in plan.settings]
     overrides = []

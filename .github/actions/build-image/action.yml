@@ -20,6 +20,7 @@ runs:
         docker build --file Dockerfile.worker --build-arg "CHANNEL=$CHANNEL" --tag "$IMAGE" .
         docker run --rm "$IMAGE" flash --version | grep "($CHANNEL)"
         docker run --rm "$IMAGE" flash doctor
+        docker run --rm --user 0 "$IMAGE" printenv HOME | grep -x /home/flash
         docker run --rm "$IMAGE" python3 -c "import flash.workers.remote.ray_job, gcsfs, s3fs, verl"
       env:
         CHANNEL: ${{ inputs.channel }}

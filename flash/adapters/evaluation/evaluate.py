@@ -41,6 +41,8 @@ def evaluate(request: Request, observe: Observer) -> Record:
         with standing_by(launch := _launch(loaded, scratch)):
             planned = _plan(loaded, scratch)
             examples, warnings = _held_out(request, planned, scratch)
+            context = planned.inputs.workload.sequence_tokens
+            warnings += trained.longrope_warnings(planned.inputs.shape.short_context, context)
             job = make_job(planned, scratch)
             for warning in planned.warnings + warnings + trained.warnings(job.model_folder):
                 observe({"event": "warning", "message": warning})

@@ -3,14 +3,17 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from flash.adapters.base import Base
 from flash.config.schema import RunConfig
+from flash.data.tokenizer_folder import tokenizer_folder
 from flash.models.adapted import load_base
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.models.merge import round_at_random
@@ -18,7 +21,7 @@ from flash.models.merge import round_at_random
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 _COMPANIONS = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*_tokens*.json"),
-    *("chat_template.*", "*process*config.json", "*.py", "LICENSE*", "NOTICE*"),
+    *("chat_template.*", "*process*config.json", "*.py", "LICENSE*", "NOTICE*", "tekken.json"),
 )
 
 
@@ -58,12 +61,28 @@ def write_merged(base: Base, config: RunConfig, folder: Path, dtype: torch.dtype
         )
     # A base model's own config may not list the token that ends a turn.
     model.generation_config.eos_token_id = base.end_tokens or None
-    model.save_pretrained(folder)
+    if base.shape.mxfp4_parameters:
+        _save_with_mxfp4_experts(model, base.folder, folder)
+    else:
+        model.save_pretrained(folder)
+
+
+def _save_with_mxfp4_experts(model: Any, base_folder: Path, folder: Path) -> None:
+    """They were not adapted, so they stay as published, at a quarter of the size."""
+    weights = model.state_dict()
+    for path in base_folder.glob("*.safetensors"):
+        stored = load_file(path)
+        for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:
+            del weights[name]
+        weights |= {name: one for name, one in stored.items() if one.dtype == torch.uint8}
+    model.config.quantization_config = AutoConfig.from_pretrained(base_folder).quantization_config
+    model.save_pretrained(folder, state_dict=weights, save_original_format=False)
 
 
 def write_tokenizer(base: Base, folder: Path) -> None:
     """The base's own files, which older tools read too, and a processor's template survives."""
-    for path in (path for names in _COMPANIONS for path in base.folder.glob(names)):
+    sources = (tokenizer_folder(base.folder), base.folder)
+    for path in (path for one in sources for names in _COMPANIONS for path in one.glob(names)):
         if path.is_file() and not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
     settings = folder / "tokenizer_config.json"

@@ -22,6 +22,7 @@ from flash.errors import InputError
 from flash.plan.embedded import plan_embedded
 from flash.plan.facts import Machine, Workload
 from flash.plan.serving import plan_serving
+from flash.plan.support import check_vllm_support
 from flash.runs.jsonl import Record
 from flash.runs.standby import Launch
 from flash.runs.supervisor import Observer
@@ -62,13 +63,17 @@ def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[S
         if not (options.key or is_private(trial)):
             warnings.append("Anyone who can reach this port can use the model. See --api-key-env.")
     loaded = LoadedConfig(trained.algorithm, config, trained.draft.origins, trained.draft.given)
-    machine, uses_vllm = choose_machine(loaded, will_train=True)
+    machine, uses_vllm = choose_machine(loaded, will_train=True, serves=True)
     words = _extra_words(options.vllm, uses_vllm)
     with scratch_folder() as scratch:
         base, errand = read_base(trained, scratch), Errand("server", scratch, trained.run)
+        if uses_vllm:
+            engine = _vllm_engine(base, config, machine, trained.token_limit)
+            warnings += trained.longrope_warnings(base.shape.short_context, engine["max_model_len"])
+        else:
+            engine = _torch_engine(base, config, machine)
         for warning in warnings + base.warnings:
             observe({"event": "warning", "message": warning})
-        engine = (_vllm_engine if uses_vllm else _torch_engine)(base, config, machine)
         spec = ServerSpec(
             name=name,
             host=options.host,
@@ -84,6 +89,7 @@ def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[S
             engine=engine,
             extra_words=words,
             directory=errand.directory,
+            sampled_context=0 if trained.algorithm == "sft" else trained.token_limit,
         )
         launch = _launch(spec, options.key, machine, scratch)
         with _supervised(errand, launch, observe) as (url, ending):
@@ -126,12 +132,12 @@ def _extra_words(text: str, uses_vllm: bool) -> list[str] | None:
     return words if uses_vllm else None
 
 
-def _vllm_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, Any]:
-    rollout, adapter = config.rollout, base.adapter
-    lengths = (rollout.max_prompt_tokens, rollout.max_completion_tokens)
-    trained = Workload(1, 1, *lengths, adapter.rank, adapter.parameters)
+def _vllm_engine(base: Base, config: RunConfig, machine: Machine, tokens: int) -> dict[str, Any]:
+    adapter = base.adapter
+    trained = Workload(1, 1, tokens, 0, adapter.rank, adapter.parameters)
+    check_vllm_support(base.shape, adapter.vllm_problem, merges=False)
     settings = plan_serving(base.shape, trained, machine, config.engine)
-    return engine_arguments(base.folder, base.shape, settings, machine.has_flashinfer)
+    return engine_arguments(base.folder, base.shape, settings, adapter=adapter)
 
 
 def _torch_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, Any]:
@@ -154,6 +160,4 @@ def _launch(spec: ServerSpec, key: str, machine: Machine, scratch: Path) -> Laun
         # A fork would copy the supervising thread's locks, and CUDA's state.
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
-    if not machine.has_flashinfer:
-        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     return Launch(python_module("flash.adapters.serving.child"), environment)

@@ -36,6 +36,8 @@ class ServerSpec:
     extra_words: list[str] | None
     """The user's own for vLLM. None if the server is transformers'."""
     directory: RunDirectory
+    sampled_context: int = 0
+    """The limit that the run sampled under, by which LongRoPE's frequencies were chosen."""
 
     def save(self, path: Path) -> None:
         path.write_bytes(pickle.dumps(self))

@@ -20,6 +20,7 @@ from flash.adapters.serving.gate import Gate, error_response
 from flash.adapters.serving.spec import BASE, ServerSpec
 from flash.errors import first_line
 from flash.models.adapted import AdaptedModel, load_base
+from flash.models.longrope import fix_frequencies
 from flash.models.tokenizer import load_chat
 
 USUAL_REPLY_TOKENS = 1024
@@ -66,6 +67,7 @@ class _Models(ModelManager):
         dtype, device = getattr(torch, engine["dtype"]), torch.device(engine["device"])
         base = load_base(spec.model_folder, dtype, config.trust_remote_code, device)
         model = AdaptedModel(base, spec.adapter, config.train.seed, config.model)
+        fix_frequencies(model.language, spec.sampled_context)
         base.eval()
         padding = range(spec.vocab_size, base.get_output_embeddings().out_features)
         base.generation_config = GenerationConfig(

@@ -7,7 +7,9 @@ from typing import Any
 
 from flash.backends.verl.hydra_strings import New
 from flash.backends.verl.mirrors import ACTOR, DISTILLATION, MIRRORS
+from flash.backends.verl.model_arguments import LOAD_FORMAT, model_arguments
 from flash.config.schema import Algorithm, RunConfig
+from flash.data.tokenizer_folder import tokenizer_folder
 from flash.models.adapter_spec import AdapterSpec
 from flash.plan.memory import PREFILL_TOKENS
 from flash.plan.settings import Plan
@@ -33,6 +35,8 @@ def verl_settings(
         "target_modules": adapter.targets,
         "lora_adapter_path": adapter.init_from,
     }
+    if (tokenizer := tokenizer_folder(model_folder)) != model_folder:
+        model["tokenizer_path"] = str(tokenizer)
     optim = {"override_optimizer_config": New({"fused": True})}
     engine = {"strategy": "fsdp2", "model_dtype": "bf16", "ulysses_sequence_parallel_size": 1}
     if algorithm == "sft":
@@ -51,7 +55,7 @@ def verl_settings(
                 "nccl_timeout": NCCL_TIMEOUT_SECONDS,
                 "model": model,
                 "actor": actor,
-                "rollout": _rollout(config, plan),
+                "rollout": _rollout(config, plan, model_arguments(model_folder, adapter)),
             },
             "ray_kwargs.ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES}),
             **(_grpo(config) if algorithm == "grpo" else _opd(config)),
@@ -97,17 +101,17 @@ def _opd(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def _rollout(config: RunConfig, plan: Plan) -> dict[str, Any]:
+def _rollout(config: RunConfig, plan: Plan, of_the_model: dict[str, Any]) -> dict[str, Any]:
     slots, context = plan["max_num_seqs"], plan["max_model_len"]
     return {
         "name": "vllm",
         # verl's default is random weights, to be overwritten by a full sync.
-        "load_format": "auto",
+        "load_format": LOAD_FORMAT,
         "logprobs_mode": "raw_logprobs",
         "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
         "cudagraph_capture_sizes": _graph_sizes(slots),
         "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
-        "engine_kwargs.vllm": New(_vllm_arguments(config, plan)),
+        "engine_kwargs.vllm": New(of_the_model | _vllm_arguments(config, plan)),
     }
 
 

@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from flash.backends.verl.model_arguments import LOAD_FORMAT, model_arguments
+from flash.data.tokenizer_folder import lacks_processor
+from flash.models.adapter_spec import AdapterSpec
 from flash.plan.facts import ModelShape
 
 _CHILD = "flash.backends.verl.child"
@@ -14,12 +17,19 @@ _SAME_NAME = (
 
 
 def engine_arguments(
-    folder: Path, model: ModelShape, settings: dict[str, Any], has_flashinfer: bool
+    folder: Path,
+    model: ModelShape,
+    settings: dict[str, Any],
+    has_flashinfer: bool = False,
+    adapter: AdapterSpec | None = None,
 ) -> dict[str, Any]:
+    """None of these depends on `has_flashinfer`, which callers may still pass."""
     slots = settings["max_num_seqs"]
     sizes = sorted({slots, *(1 << power for power in range(slots.bit_length()))})
     arguments = {name: settings[name] for name in _SAME_NAME} | {
         "model": str(folder),
+        **model_arguments(folder, adapter),
+        "load_format": LOAD_FORMAT,
         "dtype": "bfloat16",
         "enable_lora": True,
         "enable_prefix_caching": settings["prefix_caching"],
@@ -36,13 +46,13 @@ def engine_arguments(
     }
     if settings["attention_backend"] != "auto":
         arguments["attention_backend"] = settings["attention_backend"]
-    if model.has_vision:
+    if model.has_vision and lacks_processor(folder):
+        arguments["language_model_only"] = True
+    elif model.has_vision:
         # Profiling would encode the largest images that the model takes, to size a pinned cache.
         arguments |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": True}
     if model.has_vision and settings["vision_attention_backend"] != "auto":
         arguments["mm_encoder_attn_backend"] = settings["vision_attention_backend"]
-    if model.is_hybrid and not has_flashinfer:
-        arguments["gdn_prefill_backend"] = "triton"
     return arguments
 
 
@@ -52,6 +62,8 @@ def as_words(arguments: dict[str, Any]) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            words += [f"--{flag}", *value]
         else:
             words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
     return words

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +26,11 @@ class Call:
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-def parse_calls(text: str) -> list[Call]:
+def parse_calls(text: str, names: Collection[str] = ()) -> list[Call]:
     # A call that the model only thinks about is not made.
     rest, calls = text.rpartition("</think>")[2].partition("<think>")[0], []
     if _OPENING not in rest:
-        return _bare_calls(rest.strip())
+        return _bare_calls(rest.strip()) or _named_calls(rest.strip(), names)
     while _OPENING in rest:
         call, rest = _tagged_call(rest.partition(_OPENING)[2].lstrip())
         calls.append(call)
@@ -60,6 +61,20 @@ def _bare_calls(text: str) -> list[Call]:
     if all(isinstance(v, dict) and set(v) - {"id", "type"} in shapes for v in values):
         return list(map(_from_json, values))
     return []
+
+
+def _named_calls(text: str, names: Collection[str]) -> list[Call]:
+    """Later Mistral models end a turn with each tool's name, perhaps an id, and its arguments."""
+    either = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    head = re.compile(rf"({either})(?:[A-Za-z0-9]{{9}})?(?=\{{)")
+    calls, position = [], 0
+    while found := head.search(text, position):
+        try:
+            arguments, position = _JSON.raw_decode(text, found.end())
+        except (ValueError, RecursionError):
+            return [*calls, Call(found[1], problem="the call's arguments are not valid JSON.")]
+        calls.append(Call(found[1], arguments))
+    return calls if position == len(text) else []
 
 
 def _from_json(value: Any) -> Call:

@@ -119,7 +119,7 @@ class Session:
         return self._example.messages
 
     async def answer(self, so_far: Completion) -> Answer:
-        if calls := parse_calls(so_far.text) if self._world.tools else []:
+        if calls := parse_calls(so_far.text, self._world.tools) if self._world.tools else []:
             results = await asyncio.gather(*map(self._use_tool, calls))
             replies = [
                 {"role": "tool", "name": call.name, "content": self._clipped(text)}

@@ -9,6 +9,7 @@ from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_se
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from flash.backends.verl.child.patches import count_whole_images
+from flash.backends.verl.child.prepare_vllm import prepare_vllm
 from flash.errors import InputError, RunError, first_line
 
 
@@ -28,6 +29,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 def serve(words: list[str], listener: socket.socket, adapter: str, vocab_size: int) -> None:
     args = parse_arguments(words)
     args.host, args.port = listener.getsockname()[:2]
+    prepare_vllm(args.model)
     if args.mm_processor_kwargs:
         count_whole_images()
     asyncio.run(_serve(args, listener, adapter, vocab_size))

@@ -15,6 +15,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
+from flash.backends.verl.child.patches import keep_transformers_classes
 from flash.backends.verl.child.server import LoraServer, check_adapter_swap, sampling_params
 from flash.backends.verl.child.strides import StridingScheduler, can_stride
 from flash.backends.verl.child.tuned_worker import TunedWorker
@@ -55,6 +56,7 @@ class LoneServer(LoraServer):
             is_plain and args.distributed_executor_backend == "uni" and not args.enable_lora
         )
         args.enable_lora = not self.merges
+        keep_transformers_classes()
         for name in self.model_config.hf_config.architectures or ():
             # vLLM would import itself in another process, just to look at the class.
             if name in ModelRegistry.models:

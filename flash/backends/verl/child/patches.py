@@ -1,7 +1,10 @@
 """Every change to another library's behaviour that no extension point allows."""
 
 import inspect
+import sys
+from collections.abc import Iterable
 from functools import cache, partial
+from typing import Any
 
 import ray
 import torch
@@ -57,6 +60,93 @@ def count_whole_images() -> None:
     if "return num_patches" not in inspect.getsource(own):
         raise _unexpected("This vLLM counts an image's tiles")
     Idefics3ProcessingInfo.get_num_patches = lambda info, **size: max(1, own(info, **size))
+
+
+def hide_flashinfer() -> None:
+    """vLLM takes FlashInfer for usable if it is installed, though most of its kernels are built
+    on first use, by nvcc. Where it does not import, vLLM chooses among its other kernels.
+
+    Remove this once vLLM's has_flashinfer() and its attention backends look for nvcc.
+    """
+    from vllm.utils.flashinfer import has_flashinfer
+
+    sys.modules["flashinfer"] = None  # type: ignore[assignment]
+    has_flashinfer.cache_clear()
+
+
+def keep_transformers_classes() -> None:
+    """vLLM's transformers backend prepares the decoder for torch.compile by rewriting its class,
+    which a trainer in the same process also uses. Flash runs vLLM uncompiled.
+
+    Remove this once vLLM decorates a subclass or an instance.
+    """
+    from vllm.model_executor.models.transformers.base import Base
+
+    if not hasattr(Base, "_decorate_cls_for_torch_compile"):
+        raise _unexpected("This vLLM compiles transformers' models")
+    Base._decorate_cls_for_torch_compile = lambda *_, **__: None
+
+
+@cache
+def leave_experts_unadapted() -> None:
+    """vLLM refuses any adapter for a model that does not say how to adapt its routed experts, such
+    as Gemma 4 or Granite. Flash never adapts those.
+
+    Remove this once vLLM asks only when lora_target_modules includes the experts.
+    """
+    from vllm.lora import model_manager
+    from vllm.model_executor.utils import get_moe_expert_mapping, get_packed_modules_mapping
+
+    own = model_manager.process_packed_modules_mapping
+
+    def mapping(model: Any, **options: Any) -> Any:
+        if get_moe_expert_mapping(model):
+            return own(model, **options)
+        return get_packed_modules_mapping(model)
+
+    model_manager.process_packed_modules_mapping = mapping
+
+
+@cache
+def find_gpt_oss_experts() -> None:
+    """vLLM has moved the experts' weights, and its loader for bfloat16 looks in the old place.
+
+    Remove this once _load_weights_other calls remap_moe_expert_weights.
+    """
+    from vllm.model_executor.model_loader.weight_utils import remap_moe_expert_weights
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    own = GptOssModel._load_weights_other
+    if list(inspect.signature(own).parameters)[-2:] != ["weights", "stacked_params_mapping"]:
+        raise _unexpected("This vLLM loads gpt-oss")
+
+    def load(model: Any, *arguments: Any) -> Any:
+        *ranks, weights, stacked = arguments
+        moved = remap_moe_expert_weights(weights, dict(model.named_parameters()))
+        return own(model, *ranks, moved, stacked)
+
+    GptOssModel._load_weights_other = load
+
+
+@cache
+def excuse_unused_gemma4_norms() -> None:
+    """A layer that reads an earlier one's keys has no norm for its own, so transformers saves
+    none. vLLM refuses such a checkpoint, though it never uses that norm.
+
+    Remove this once vLLM builds no k_norm for those layers.
+    """
+    from vllm.model_executor.models.gemma4 import Gemma4Attention, Gemma4Model
+
+    own = Gemma4Model.load_weights
+
+    def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+        return own(model, weights) | {
+            f"{name}.k_norm.weight"
+            for name, layer in model.named_modules()
+            if isinstance(layer, Gemma4Attention) and layer.is_kv_shared_layer
+        }
+
+    Gemma4Model.load_weights = load
 
 
 def _unexpected(who_does: str) -> RunError:

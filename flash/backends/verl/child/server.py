@@ -13,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from flash.backends.verl.child.prepare_vllm import prepare_vllm
 from flash.backends.verl.child.vllm_images import EnginePrompts
 from flash.backends.verl.child.vllm_worker import LoraLoader, lora_request
 from flash.data.images import Image
@@ -71,6 +72,7 @@ class LoraServer(vLLMHttpServer):
         self._server_port = 0
 
     def engine_config(self, args: argparse.Namespace) -> Any:
+        prepare_vllm(args.model)
         # verl overwrites this one with its own choice.
         args.max_lora_rank = self.config.engine_kwargs["vllm"]["max_lora_rank"]
         if args.worker_cls == "auto":

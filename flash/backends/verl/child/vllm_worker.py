@@ -14,6 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.torch_utils import set_random_seed
 
 from flash.backends.launch import EVENTS_VARIABLE
+from flash.backends.verl.child.prepare_vllm import prepare_vllm
 from flash.runs.events import Events
 from flash.runs.failures import describe
 
@@ -27,6 +28,7 @@ class LoraLoader(vLLMColocateWorkerExtension):
 
     def __new__(cls, **kwargs: Any) -> Any:
         logging.getLogger("vllm").addHandler(_ErrorReporter())
+        prepare_vllm(kwargs["vllm_config"].model_config.model)
         return super().__new__(cls, **kwargs)
 
     def reseed(self, seed: int) -> None:

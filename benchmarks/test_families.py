@@ -18,6 +18,7 @@ from peft.tuners.lora import LoraLayer
 
 from benchmarks.workloads import ROOT, SHARE, VARIED_REWARD
 from flash.runs.directory import RunDirectory
+from flash.runs.setup import read_plan
 from flash.workers.machine import usable_cpus
 from tests import tiny
 from tests.families import FAMILIES, VOCAB, eager_logprobs, load_eager, save_adapter, save_family
@@ -28,7 +29,7 @@ KL_LIMIT = 0.002
 NEED_PATCHES = ("gemma4", "gemma4_moe", "gpt_oss_bf16", "qwen3_5_text")
 # In these, vLLM's workers are processes that Flash did not start.
 ON_RAY = ("deepseek_v3", "qwen3_5_text")
-SERVED = ("deepseek_v3", "mistral_tekken", "qwen3_5_text", "smollm3")
+SERVED = ("deepseek_v3", "mistral_tekken", "qwen3_5", "qwen3_5_text", "smollm3")
 EVALUATED = ("qwen3_5",)
 CONFIG = {
     "data": {"train": "../rows.jsonl"},
@@ -132,11 +133,11 @@ def outcome(outcomes, request, name):
 
 
 def check_run(name, run):
-    steps, plan = run.metrics(), json.loads((run.path / "plan.json").read_bytes())
-    kl, merged = max(step["rollout_kl"] for step in steps), plan["settings"]["merge_adapter"]
-    print(f"\n{name}: rollout_kl at most {kl:.5f}, {'merged' if merged['value'] else 'unmerged'}")
+    steps, merges = run.metrics(), read_plan(run)["settings"]["merge_adapter"]["value"]
+    kl = max(step["rollout_kl"] for step in steps)
+    print(f"\n{name}: rollout_kl at most {kl:.1e}, {'merged' if merges else 'unmerged'}")
     assert kl <= KL_LIMIT and len(steps) == 3 and min(step["grad_norm"] for step in steps) > 0
-    assert not re.search("instead of packing|without fused.*", run.events_file.read_text())
+    assert not re.search("instead of packing|without fused", run.events_file.read_text())
 
 
 @pytest.mark.parametrize("name", ON_RAY)
@@ -190,6 +191,6 @@ def test_vllm_and_peft_apply_the_whole_adapter(outcome, name):
     kinds = {".".join(path.split(".")[-2:]) for path in layers}
     whole, without = gap(), {kind: gap_without(kind) for kind in kinds}
     least = min(without, key=without.get)
-    print(f"\n{name}: KL to peft {whole:.5f}, and {without[least]:.5f} without {least}")
+    print(f"\n{name}: KL to peft {whole:.1e}, and {without[least]:.1e} without {least}")
     # A layer that vLLM skipped would bring peft closer by being left out.
     assert whole <= KL_LIMIT and whole < without[least]

@@ -84,6 +84,13 @@ _QWEN_TOWER = {
     "out_hidden_size": 256,
     "deepstack_visual_indexes": [],
 }
+_QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+_QWEN_PROCESSOR = {
+    "processor_class": "Qwen3VLProcessor",
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "patch_size": 16,
+    "size": {"shortest_edge": 4096, "longest_edge": 65_536},
+}
 
 
 def _text(architecture, model_type, **keys):
@@ -118,8 +125,8 @@ def _qwen3_5(kind, **text):
         _QWEN3_5 | text | {"model_type": f"qwen3_5{kind}_text"},
         _QWEN_TOWER,
         vision_start_token_id=tiny.VOCAB,
-        vision_end_token_id=tiny.VOCAB + 1,
-        image_token_id=tiny.VOCAB + 2,
+        image_token_id=tiny.VOCAB + 1,
+        vision_end_token_id=tiny.VOCAB + 2,
         video_token_id=tiny.VOCAB + 3,
     )
 
@@ -216,7 +223,9 @@ FAMILIES = {
         logits_scaling=2.0,
     ),
     "olmo2": _text("Olmo2ForCausalLM", "olmo2"),
-    "olmo3": _text("Olmo3ForCausalLM", "olmo3", **_WINDOW, rope_scaling=_YARN),
+    "olmo3": _text(
+        "Olmo3ForCausalLM", "olmo3", **_WINDOW, rope_scaling=_YARN, rope_theta=500_000.0
+    ),
     "smollm3": _text("SmolLM3ForCausalLM", "smollm3", no_rope_layers=[1, 0]),
     "gpt_oss": _text(
         "GptOssForCausalLM",
@@ -329,8 +338,13 @@ def _save_tokenizer(folder, name):
         from tests.tekken import save_tekken
 
         save_tekken(folder, VOCAB)
-    else:
-        tiny.save_tokenizer(folder)
+        return
+    tokenizer = tiny.save_tokenizer(folder)
+    if name in ("qwen3_5", "qwen3_5_moe"):
+        # A server reads the processor's files, which training on text does not.
+        tokenizer.add_tokens(_QWEN_TOKENS, special_tokens=True)
+        tokenizer.save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text(json.dumps(_QWEN_PROCESSOR))
 
 
 def save_adapter(folder, model, size=0.04, targets=("all-linear",)):
@@ -364,7 +378,24 @@ def load_eager(model, adapter=None):
     if hasattr(config, "quantization_config"):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     base = loader.from_pretrained(model, **options).float()
+    if config.model_type == "olmo3" and config.rope_parameters.get("rope_type") == "yarn":
+        _mend_olmo3(base)
     return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu") if adapter else base
+
+
+def _mend_olmo3(base):
+    """Its sliding layers have plain rotary positions, which transformers 5.9 forgets."""
+    import torch
+
+    def plain(attention, args, kwargs):
+        size, theta = attention.head_dim, base.config.rope_parameters["rope_theta"]
+        positions = torch.arange(kwargs["hidden_states"].shape[1])
+        angles = positions.outer(theta ** -(torch.arange(0, size, 2) / size)).repeat(1, 1, 2)
+        return args, kwargs | {"position_embeddings": (angles.cos(), angles.sin())}
+
+    for layer in base.model.layers:
+        if layer.self_attn.sliding_window:
+            layer.self_attn.register_forward_pre_hook(plain, with_kwargs=True)
 
 
 def eager_logprobs(reference, tokens, vocab_size):

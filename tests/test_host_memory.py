@@ -78,7 +78,8 @@ def test_a_plan_fits_its_host_or_names_a_size_that_does(model, host, gpu, gpus, 
         planned = plan(model, host, *work)
     assert planned.host_memory.peak <= host * GIB
     if unlimited.host_memory.peak <= host * GIB:
-        assert planned.settings == unlimited.settings
+        # A reason may name the next best layout, which the host can rule out.
+        assert all(planned[name] == unlimited[name] for name in unlimited.settings)
 
 
 def test_a_plan_for_elsewhere_shows_the_need_and_ignores_this_host(project, flash, monkeypatch):

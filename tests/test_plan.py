@@ -136,8 +136,8 @@ def test_sft_plans_no_engine():
 
 def test_hardware_rules():
     assert plan(gpu="rtx3090")["enforce_eager"] and not plan(gpu="rtx4090")["enforce_eager"]
-    assert plan(gpu="b200")["attention_backend"] == "FLASHINFER"
-    assert plan(gpu="rtx5090", has_flashinfer=False)["attention_backend"] == "TRITON_ATTN"
+    assert plan(gpu="b200")["attention_backend"] == "auto"
+    assert plan(gpu="rtx5090", has_flashinfer=False)["attention_backend"] == "auto"
     assert plan("hybrid-4b-vision", "b200")["vision_attention_backend"] == "TORCH_SDPA"
     assert not plan("hybrid-4b")["packing"] and plan("dense-4b")["packing"]
     assert [plan(rank=rank)["max_lora_rank"] for rank in (1, 4, 16, 24, 300)] == [1, 8, 16, 32, 320]

@@ -1,18 +1,14 @@
-# GRPO with partial credit for form. The measured result is in docs/performance.md.
+# The main example: GRPO on maths problems, for one GPU. The result is in docs/performance.md.
 #   flash train grpo examples/gsm8k/grpo.yaml
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 data:
   train: openai/gsm8k
   eval: openai/gsm8k
   subset: main
-  system_prompt: Solve the problem step by step. End with "The answer is N."
-environment: environment.py
+environment: gsm8k
 train:
-  steps: 60
-  learning_rate: 2e-4
+  steps: 160
 rollout:
-  prompts_per_step: 16
-  group_size: 8
-  max_completion_tokens: 256
+  max_completion_tokens: 400
 eval:
   max_rows: 300

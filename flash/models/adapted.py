@@ -17,6 +17,7 @@ from flash.errors import RunError
 from flash.models.adapter_spec import WEIGHTS_FILE, AdapterSpec
 from flash.models.eager_attention import needs_eager_attention, use_eager_attention
 from flash.models.longrope import short_context
+from flash.models.olmo3 import restore_sliding_rotary
 from flash.models.shape import is_mxfp4, language_part, model_class
 from flash.models.tower import Tower
 
@@ -51,6 +52,8 @@ def load_base(
             weight.data = weight.data.to(dtype)
     if needs_eager_attention(language := language_part(model)):
         use_eager_attention(language)
+    if config.model_type == "olmo3":
+        restore_sliding_rotary(language)
     return model
 
 

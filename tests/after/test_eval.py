@@ -184,6 +184,7 @@ runpy.run_module("tests.verl_on_cpu", run_name="__main__")
 @pytest.mark.skipif(sys.platform != "linux", reason="verl runs on Linux")
 def test_on_verl_the_engine_is_given_each_side_in_turn(run, flash, tiny_model, monkeypatch):
     """The real child and verl's worker, with a stand-in for vLLM."""
+    monkeypatch.setenv("CC", "true")
     own_launch = evaluate._launch
 
     def launch(*arguments):

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from flash.adapters.serving.spec import BASE, ServerSpec
-from flash.data.tokenizer_folder import lacks_processor
 from flash.errors import first_line
 
 Body = dict[str, Any]
@@ -25,10 +24,6 @@ class Refusal(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
-
-
-def reads_images(spec: ServerSpec) -> bool:
-    return spec.has_vision and not lacks_processor(spec.model_folder)
 
 
 def completed(raw: bytes, is_chat: bool, spec: ServerSpec) -> Body:
@@ -92,7 +87,7 @@ def _check_part(part: Any, spec: ServerSpec) -> None:
     match part:
         case {"type": "text", "text": str()}:
             pass
-        case {"type": "image_url"} if not reads_images(spec):
+        case {"type": "image_url"} if not spec.has_vision:
             raise Refusal("This model reads no images.")
         case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:image/"):
             pass

@@ -4,7 +4,6 @@ import os
 import socket
 from typing import Any
 
-from flash.adapters.serving.bodies import reads_images
 from flash.adapters.serving.gate import ADDRESS_VARIABLE, Gate
 from flash.adapters.serving.sockets import address_of, listen
 from flash.adapters.serving.spec import BASE, SPEC_VARIABLE, ServerSpec
@@ -36,7 +35,7 @@ def vllm_words(spec: ServerSpec) -> list[str]:
         "default_chat_template_kwargs": spec.config.data.chat_template_kwargs,
         "middleware": f"{Gate.__module__}.{Gate.__name__}",
     }
-    if reads_images(spec):
+    if spec.has_vision:
         own["mm_processor_kwargs"] = spec.config.data.image_processor_kwargs
     if spec.template:
         own["chat_template"] = spec.template

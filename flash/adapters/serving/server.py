@@ -17,6 +17,7 @@ from flash.backends.launch import EVENTS_VARIABLE, backend_launch
 from flash.backends.verl.serve_arguments import engine_arguments
 from flash.config.load import LoadedConfig
 from flash.config.schema import EngineConfig, RunConfig
+from flash.data.tokenizer_folder import lacks_processor
 from flash.environments.process import python_module
 from flash.errors import InputError
 from flash.plan.embedded import plan_embedded
@@ -81,7 +82,7 @@ def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[S
             config=config,
             model_folder=base.folder,
             adapter=base.adapter,
-            has_vision=base.shape.has_vision,
+            has_vision=base.shape.has_vision and not lacks_processor(base.folder),
             vocab_size=base.vocab_size,
             end_tokens=base.end_tokens,
             context=config.engine.max_model_len or base.shape.context_length,

@@ -15,7 +15,7 @@ from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import GenerationState, Modality
 
-from flash.adapters.serving.bodies import Refusal, reads_images
+from flash.adapters.serving.bodies import Refusal
 from flash.adapters.serving.gate import Gate, error_response
 from flash.adapters.serving.spec import BASE, ServerSpec
 from flash.errors import first_line
@@ -34,7 +34,7 @@ def serve(spec: ServerSpec, listener: socket.socket) -> None:
 def build_app(spec: ServerSpec) -> Any:
     models, state = _Models(spec), _OneQueue()
     data = spec.config.data
-    for_images = {"processor_kwargs": data.image_processor_kwargs} if reads_images(spec) else {}
+    for_images = {"processor_kwargs": data.image_processor_kwargs} if spec.has_vision else {}
     chat = _ChatHandler(models, state, data.chat_template_kwargs | for_images)
     app = build_server(models, chat, _CompletionHandler(models, state), None, None, state)
     app.add_exception_handler(Refusal, lambda _, refusal: error_response(refusal))
@@ -78,7 +78,7 @@ class _Models(ModelManager):
         )
         self.context = spec.context
         self._variants = {spec.name: _Variant(model, True), BASE: _Variant(model, False)}
-        self._modality = Modality.VLM if reads_images(spec) else Modality.LLM
+        self._modality = Modality.VLM if spec.has_vision else Modality.LLM
         self._processor = _processor(spec)
 
     def process_model_name(self, name: str) -> str:

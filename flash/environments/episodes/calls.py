@@ -67,7 +67,8 @@ def _named_calls(text: str, names: Collection[str]) -> list[Call]:
     """Later Mistral models end a turn with each tool's name, perhaps an id, and its arguments."""
     either = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
     head = re.compile(rf"({either})(?:[A-Za-z0-9]{{9}})?(?=\{{)")
-    calls, position = [], 0
+    calls: list[Call] = []
+    position = 0
     while found := head.search(text, position):
         try:
             arguments, position = _JSON.raw_decode(text, found.end())

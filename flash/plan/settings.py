@@ -18,7 +18,6 @@ UPDATE_SETTINGS = {
 }
 _HARDWARE_RULES = {
     "enforce_eager",
-    "attention_backend",
     "vision_attention_backend",
     "agent_loop_workers",
 }

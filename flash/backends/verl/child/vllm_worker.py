@@ -28,7 +28,8 @@ class LoraLoader(vLLMColocateWorkerExtension):
 
     def __new__(cls, **kwargs: Any) -> Any:
         logging.getLogger("vllm").addHandler(_ErrorReporter())
-        prepare_vllm(kwargs["vllm_config"].model_config.model)
+        if config := kwargs.get("vllm_config"):
+            prepare_vllm(config.model_config.model)
         return super().__new__(cls, **kwargs)
 
     def reseed(self, seed: int) -> None:

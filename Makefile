@@ -21,7 +21,7 @@ test: install .venv/.dev .venv/sky
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 gpu-test: install .venv/.dev
-	$(BIN)/pytest -s benchmarks --gsm8k=$(GSM8K)
+	$(BIN)/pytest -s tests/gpu --confcutdir=tests/gpu --gsm8k=$(GSM8K)
 
 lint: install .venv/.dev
 	$(BIN)/ruff check .

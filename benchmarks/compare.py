@@ -15,9 +15,9 @@ from statistics import fmean, median
 
 from benchmarks.watch import watch
 from benchmarks.workloads import LEARNING, ROOT, TASKS, Bench, Task
+from flash.hardware.machine import this_machine
+from flash.hardware.packages import installed_versions
 from flash.runs.jsonl import Record
-from flash.workers.local import installed_versions
-from flash.workers.machine import this_machine
 
 MODULES = {"trl": "trl_grpo", "floor": "floor", "verl": "tuned_verl"}
 SIDES = ["flash", *MODULES]
@@ -83,7 +83,7 @@ def measure(bench: Bench, python: list[str], side: str, task: Task) -> Record:
 
 def read_libraries(pythons: dict[str, list[str]]) -> None:
     """So that no side's clock includes the disk's first read of a library that all use."""
-    modules = {"flash": "flash.backends.verl.child.lone_server", "trl": "benchmarks.trl_grpo"}
+    modules = {"flash": "flash.engines.vllm.in_process", "trl": "benchmarks.trl_grpo"}
     readers = [
         subprocess.Popen([*python, "-c", f"import {modules[side]}"], cwd=ROOT)
         for side, python in pythons.items()

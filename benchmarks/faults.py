@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from flash.training.learner import Learner
+from flash.trainer.learner import Learner
 
 FAULT, MARKER = os.environ["FLASH_TEST_FAULT"], Path(os.environ["FLASH_TEST_MARKER"])
 SOUND_UPDATES = 2
@@ -18,11 +18,11 @@ def leave_little_memory() -> None:
 
 
 def withhold_the_adapter() -> None:
-    from flash.backends.verl.child.lone_server import LoneServer
+    from flash.engines.vllm.in_process import InProcessEngine
 
-    load_merged = LoneServer.load_merged
-    LoneServer.load_merged = lambda server, weights: load_merged(server, list(weights)[:0])
-    LoneServer.load_folder = lambda *_: None
+    load_merged = InProcessEngine.load_merged
+    InProcessEngine.load_merged = lambda server, weights: load_merged(server, list(weights)[:0])
+    InProcessEngine.load_folder = lambda *_: None
 
 
 def update(learner: Learner, *arguments: object) -> dict[str, float]:

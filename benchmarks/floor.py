@@ -18,12 +18,12 @@ from flash.models.adapted import AdaptedModel, load_base
 from flash.models.files import fetch_weights
 from flash.models.lora import resolve_adapter
 from flash.models.shape import build_skeleton
-from flash.training.backend import TrainSequence
-from flash.training.fusion_probe import enable_fusion
-from flash.training.logprobs import TokenScorer
-from flash.training.micro_batches import lay_out
-from flash.training.packing_probe import enable_packing
-from flash.training.passes import split
+from flash.trainer.fusion_probe import enable_fusion
+from flash.trainer.interface import TrainSequence
+from flash.trainer.logprobs import TokenScorer
+from flash.trainer.micro_batches import lay_out
+from flash.trainer.packing_probe import enable_packing
+from flash.trainer.passes import split
 
 ENGINE_SHARE = 0.3
 VALUES_A_PASS = 9000 * 2560

@@ -7,8 +7,9 @@ import json
 
 from benchmarks.workloads import ROOT
 from flash.config.schema import EngineConfig
-from flash.plan.facts import ModelShape, Workload
-from flash.plan.gpus import find_gpu
+from flash.hardware.gpus import find_gpu
+from flash.models.facts import ModelShape
+from flash.plan.facts import Workload
 from flash.plan.layouts import Layout, Problem
 from flash.runs.jsonl import Record
 

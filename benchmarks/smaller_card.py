@@ -11,9 +11,9 @@ import torch
 
 from flash.backends.verl.mirrors import ROLLOUT
 from flash.config.load import load_config
-from flash.workers.inputs import scratch_folder
-from flash.workers.local import execute, make_job
-from flash.workers.planning import plan_run
+from flash.launch.inputs import scratch_folder
+from flash.launch.local import execute, make_job
+from flash.launch.planning import plan_run
 
 
 def hold_all_but(size: int) -> tuple[torch.Tensor, float]:

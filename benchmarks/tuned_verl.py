@@ -94,7 +94,7 @@ def main() -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     from verl.trainer.main_ppo import TaskRunnerV1, run_ppo
 
-    from flash.backends.verl.child.patches import skip_ray_dashboard
+    from flash.engines.patches import skip_ray_dashboard
 
     skip_ray_dashboard()
     run_ppo(compose("grpo", build_overrides(tuned_settings(task, prompts))), TaskRunnerV1)

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workloads import ROOT
+from flash.hardware.processes import ProcessFamily
 from flash.runs.jsonl import Follower, Record
-from flash.runs.processes import ProcessFamily
 
 POLL_SECONDS = 0.05
 LIMIT_SECONDS = 1800

@@ -51,3 +51,15 @@ def first_line(error: BaseException) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class KeyRefused(InputError):
+    """Names the config key at fault, so that the caller can say where it was set."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Stopped(BaseException):
+    """Ends the training loop once it has saved."""

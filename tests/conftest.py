@@ -11,6 +11,9 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 
+pytest_plugins = ["tests.finished_run"]
+# `make gpu-test` runs those, without this file.
+collect_ignore = ["gpu"]
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The suite tests the same things on a machine with a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -95,8 +98,8 @@ def flash(monkeypatch, capfd):
 def make_job(project, tmp_path_factory):
     """The job that `flash train` would hand to a backend."""
     from flash.config.load import load_config
-    from flash.workers import local
-    from flash.workers.planning import plan_run
+    from flash.launch import local
+    from flash.launch.planning import plan_run
 
     def make(*assignments, algorithm="grpo"):
         scratch = tmp_path_factory.mktemp("scratch")
@@ -112,10 +115,10 @@ def make_job(project, tmp_path_factory):
 def backend_here(monkeypatch):
     """Makes `flash` run its backend in this process, which spares seconds of imports."""
     from flash.backends.embedded.__main__ import work
+    from flash.errors import Stopped
     from flash.runs.events import Events
-    from flash.runs.stopping import Stopped
-    from flash.runs.supervisor import Attempt
-    from flash.training.job import Job
+    from flash.runs.job import Job
+    from flash.supervision.supervisor import Attempt
 
     def supervise(attempt, launch):
         job = Job.load(launch.command[-2])

@@ -10,25 +10,25 @@ from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from flash.adapters.evaluation.request import EVALUATION_KEYS, Request
-from flash.adapters.evaluation.request import Options as EvaluationOptions
-from flash.adapters.trained import MODEL_KEYS, SERVING_KEYS, Trained, find_trained
 from flash.api.results import Evaluation, Plan
 from flash.api.values import PathLike, Values, plain
 from flash.cli.output import hushed
 from flash.cli.progress import waiting
 from flash.config.load import Draft
 from flash.errors import InputError
+from flash.evaluation.request import EVALUATION_KEYS, Request
+from flash.evaluation.request import Options as EvaluationOptions
+from flash.launch.trained import MODEL_KEYS, SERVING_KEYS, Trained, find_trained
+from flash.remote.current import bring_up_to_date, find_current_run
 from flash.report.page import SAMPLE_MEGABYTES, write_report
 from flash.runs.catalog import named_step, summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.samples import read_samples
 from flash.runs.setup import read_config, read_plan
-from flash.workers.current import bring_up_to_date, find_current_run
 
 if TYPE_CHECKING:
-    from flash.adapters.serving.server import Server
+    from flash.serving.server import Server
 
 
 class Run:
@@ -132,7 +132,7 @@ class Run:
         quiet: bool = False,
     ) -> Path:
         """As `flash export`. Returns the folder."""
-        from flash.adapters.export.export import Options, export
+        from flash.export.export import Options, export
 
         trained, options = (
             self._trained(values, MODEL_KEYS),
@@ -154,7 +154,7 @@ class Run:
         quiet: bool = False,
     ) -> Iterator["Server"]:
         """As `flash serve`, for the length of a `with` block. The server has `url` and `model`."""
-        from flash.adapters.serving.server import Options, serving
+        from flash.serving.server import Options, serving
 
         trained, options = (
             self._trained(values, SERVING_KEYS),

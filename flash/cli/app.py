@@ -17,7 +17,7 @@ from flash.errors import FlashError
 from flash.redact import RedactedStream
 
 if TYPE_CHECKING:
-    from flash.adapters.trained import Trained
+    from flash.launch.trained import Trained
 
 app = typer.Typer(
     help="Post-train a language model from a short config, and get a working LoRA adapter.",
@@ -166,7 +166,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Compare an adapter with its base model, on held-out rows."""
-    from flash.adapters.evaluation.request import EVALUATION_KEYS, Options, Request
+    from flash.evaluation.request import EVALUATION_KEYS, Options, Request
 
     options = Options(data, samples, against, measure, pass_mark)
     request = Request(_trained(words, EVALUATION_KEYS), options)
@@ -192,7 +192,7 @@ def chat(
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
 ) -> None:
     """Talk to an adapter, with training's system prompt and template."""
-    from flash.adapters.trained import SERVING_KEYS
+    from flash.launch.trained import SERVING_KEYS
 
     trained = _trained(words, SERVING_KEYS)
     from flash.cli.chat import run_chat
@@ -214,11 +214,11 @@ def serve(
     vllm: Annotated[str, typer.Option(metavar="ARGS", help="More for vLLM's server.")] = "",
 ) -> None:
     """Serve an adapter behind an OpenAI-compatible API."""
-    from flash.adapters.trained import SERVING_KEYS
+    from flash.launch.trained import SERVING_KEYS
 
     trained = _trained(words, SERVING_KEYS)
-    from flash.adapters.serving.server import Options
     from flash.cli.serve import read_key, serve_forever
+    from flash.serving.server import Options
 
     serve_forever(trained, Options(host, port, read_key(api_key_env), name, vllm))
 
@@ -241,11 +241,11 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a checked adapter or merged model, with its model card."""
-    from flash.adapters.trained import MODEL_KEYS
+    from flash.launch.trained import MODEL_KEYS
 
     trained = _trained(words, MODEL_KEYS)
-    from flash.adapters.export.export import Options
     from flash.cli.export import show_export
+    from flash.export.export import Options
 
     show_export(trained, to, Options(merge, dtype, overwrite, push, public), as_json)
 
@@ -385,8 +385,8 @@ def runs_resume(
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
     from flash.cli.arguments import leading_path
     from flash.cli.output import warn
+    from flash.remote.current import find_current_run
     from flash.runs.catalog import named_step
-    from flash.workers.current import find_current_run
 
     name, assignments = leading_path(words, os.path.isdir)
     run = find_current_run(name, warn)
@@ -396,9 +396,9 @@ def runs_resume(
 
 
 def _trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained":
-    from flash.adapters.trained import find_trained
     from flash.cli.arguments import leading_path
     from flash.config.load import parse_assignment
+    from flash.launch.trained import find_trained
 
     name, assignments = leading_path(words, os.path.isdir)
     from flash.cli.output import warn

@@ -10,13 +10,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from flash.adapters.serving.conversation import Conversation
-from flash.adapters.serving.server import Options, serving
-from flash.adapters.serving.spec import BASE
-from flash.adapters.trained import Trained
 from flash.cli.output import complain, console, growing, say, warn
 from flash.cli.progress import waiting
 from flash.errors import InputError
+from flash.launch.trained import Trained
+from flash.serving.conversation import Conversation
+from flash.serving.server import Options, serving
+from flash.serving.spec import BASE
 
 ADAPTER = "adapter"
 

@@ -10,10 +10,10 @@ from flash.data.prepare import PreparedData
 from flash.environments.pools import Pools
 from flash.environments.probe import Probe, probe_reward
 from flash.errors import InputError, count
-from flash.workers.inputs import Inputs, read_inputs, scratch_folder
-from flash.workers.machine import this_machine
-from flash.workers.planning import machine_findings
-from flash.workers.trials import check_pools, trial_pools
+from flash.hardware.machine import this_machine
+from flash.launch.inputs import Inputs, read_inputs, scratch_folder
+from flash.launch.planning import machine_findings
+from flash.launch.trials import check_pools, trial_pools
 
 SHOWN_CHARACTERS = 48
 

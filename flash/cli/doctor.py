@@ -1,7 +1,7 @@
 """`flash doctor`."""
 
 from flash.cli.output import print_json, say, table
-from flash.workers.health import examine
+from flash.hardware.health import examine
 
 
 def show_findings(as_json: bool) -> bool:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from flash.adapters.evaluation.comparison import SIDES
-from flash.adapters.evaluation.evaluate import evaluate
-from flash.adapters.evaluation.request import Request
 from flash.cli.output import number, print_json, quote_block, say, short_path, table, warn
 from flash.cli.progress import waiting
 from flash.errors import count
+from flash.evaluation.comparison import SIDES
+from flash.evaluation.evaluate import evaluate
+from flash.evaluation.request import Request
 from flash.runs.jsonl import Record
 
 _LABELS = {"reward": "reward", "loss": "loss", "teacher_kl": "teacher KL"}

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from flash.adapters.export.export import Options, export
-from flash.adapters.trained import Trained
 from flash.cli.output import print_json, say, short_path
 from flash.cli.progress import waiting
+from flash.export.export import Options, export
+from flash.launch.trained import Trained
 
 
 def show_export(trained: Trained, target: Path, options: Options, as_json: bool) -> None:

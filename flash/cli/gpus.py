@@ -3,11 +3,11 @@
 from typing import Any
 
 from flash.cli.output import print_json, say, table
-from flash.plan.gpus import CATALOGUE, Gpu
+from flash.hardware.gpus import CATALOGUE, Gpu
+from flash.hardware.machine import local_gpus
+from flash.hardware.requirements import gpu_findings
 from flash.plan.rules import why_no_fp8
-from flash.plan.settings import gib
-from flash.workers.machine import local_gpus
-from flash.workers.requirements import gpu_findings
+from flash.units import gib
 
 
 def show_gpus(as_json: bool) -> None:

@@ -9,13 +9,13 @@ from flash.cli.app import run_command
 from flash.cli.train import resume_here, train_here
 from flash.config.load import load_config
 from flash.errors import FlashError, RunError
+from flash.launch.records import dotted
 from flash.redact import redact
+from flash.remote.host import ENDING_FILE, ORDER_FILE
+from flash.remote.hosting import host_folder, shipped
+from flash.remote.named_paths import relocated
+from flash.remote.order import CANCELLED, SECRET_CONFIG, Ending, Order
 from flash.runs.directory import RunDirectory
-from flash.workers.hosting import host_folder, shipped
-from flash.workers.records import dotted
-from flash.workers.remote.host import ENDING_FILE, ORDER_FILE
-from flash.workers.remote.named_paths import relocated
-from flash.workers.remote.order import CANCELLED, SECRET_CONFIG, Ending, Order
 
 
 def work(folder: Path, order: Order) -> None:

@@ -5,8 +5,8 @@ import time
 
 from flash.cli.output import complain, print_json, say, warn
 from flash.redact import redact
+from flash.remote.current import find_current_run
 from flash.runs.jsonl import Follower
-from flash.workers.current import find_current_run
 
 POLL_SECONDS = 0.2
 
@@ -32,7 +32,7 @@ def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) ->
                 say(line)
 
     if run.is_away():
-        from flash.workers.remote.tracking import Tracker
+        from flash.remote.tracking import Tracker
 
         show()
         Tracker(run).wait(complain, show)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from flash.cli.output import duration, print_json, say, table, warn
 from flash.config.load import LoadedConfig
 from flash.errors import count
-from flash.plan.settings import gib
+from flash.launch.inputs import scratch_folder
+from flash.launch.planning import PlannedRun, plan_run
 from flash.runs.jsonl import Record
-from flash.workers.inputs import scratch_folder
-from flash.workers.planning import PlannedRun, plan_run
+from flash.units import gib
 
 if TYPE_CHECKING:
-    from flash.workers.remote.rental import Rental
+    from flash.launch.rental import Rental
 
 
 def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, "Rental | None"]:
@@ -20,7 +20,7 @@ def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, "Rental | None"]:
     with scratch_folder() as scratch:
         if loaded.config.worker.place == "local":
             return plan_run(loaded, scratch, will_train=False), None
-        from flash.workers.remote.preview import preview
+        from flash.launch.preview import preview
 
         seen = preview(loaded, scratch, will_train=False)
         assert seen.planned

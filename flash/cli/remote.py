@@ -14,14 +14,14 @@ from flash.cli.progress import Progress
 from flash.cli.runs import print_detached, print_done, print_stopped, with_advice
 from flash.config.load import LoadedConfig
 from flash.errors import InputError, RunError
+from flash.launch import dispatch
+from flash.launch.inputs import scratch_folder
+from flash.launch.preview import Preview, preview
+from flash.launch.resume import Resumption
+from flash.remote.order import CANCELLED, Ending
+from flash.remote.store import Unreachable
+from flash.remote.tracking import News, Tracker
 from flash.runs.directory import RunDirectory
-from flash.workers.inputs import scratch_folder
-from flash.workers.remote import dispatch
-from flash.workers.remote.order import CANCELLED, Ending
-from flash.workers.remote.preview import Preview, preview
-from flash.workers.remote.store import Unreachable
-from flash.workers.remote.tracking import News, Tracker
-from flash.workers.resume import Resumption
 
 
 class _LetGo(BaseException):

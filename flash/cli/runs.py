@@ -19,10 +19,10 @@ from flash.cli.output import (
 )
 from flash.config import RUNS_FOLDER
 from flash.errors import InputError, RunError
+from flash.remote.current import bring_all_up_to_date, find_current_run
 from flash.runs.catalog import find_running, list_runs, summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
-from flash.workers.current import bring_all_up_to_date, find_current_run
 
 _WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
 _COMMITS = {"revision": "Model's commit", "teacher_revision": "Teacher's commit"}
@@ -82,7 +82,7 @@ def show_run(name: str | None, as_json: bool) -> None:
 
 
 def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
-    from flash.runs.stopping import cancel
+    from flash.supervision.stopping import cancel
 
     if name is None:
         bring_all_up_to_date(RUNS_FOLDER, lambda _: None)
@@ -101,8 +101,8 @@ def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
 
 
 def _cancel_remotely(run: RunDirectory, at_once: bool) -> None:
-    from flash.workers.remote.store import Unreachable
-    from flash.workers.remote.tracking import Tracker
+    from flash.remote.store import Unreachable
+    from flash.remote.tracking import Tracker
 
     tracker = Tracker(run)
     with suppress(Unreachable):

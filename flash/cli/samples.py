@@ -2,10 +2,10 @@
 
 from flash.cli.output import number, print_json, quote_block, say, warn
 from flash.errors import InputError, count
+from flash.remote.current import find_current_run
 from flash.runs.catalog import named_step
 from flash.runs.jsonl import Record
 from flash.runs.samples import read_samples
-from flash.workers.current import find_current_run
 
 SHOWN = 8
 

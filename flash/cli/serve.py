@@ -3,13 +3,13 @@
 import os
 from contextlib import ExitStack
 
-from flash.adapters.serving.server import Options, serving
-from flash.adapters.serving.spec import BASE
-from flash.adapters.trained import Trained
 from flash.cli.output import say, table
 from flash.cli.progress import waiting
 from flash.errors import InputError
+from flash.launch.trained import Trained
 from flash.redact import keep_secret
+from flash.serving.server import Options, serving
+from flash.serving.spec import BASE
 
 DEFAULT_KEY_VARIABLE = "FLASH_API_KEY"
 

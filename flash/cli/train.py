@@ -15,17 +15,17 @@ from flash.cli.runs import print_detached, print_done, print_stopped, with_advic
 from flash.config.load import LoadedConfig
 from flash.config.rules import keep_secrets
 from flash.errors import RunError
+from flash.launch.inputs import scratch_folder
+from flash.launch.local import backend_standing_by, execute, make_job
+from flash.launch.planning import PlannedRun, plan_run
+from flash.launch.resume import Resumption
+from flash.launch.trials import check_pools, trial_pools
+from flash.remote.hosting import host_folder
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
+from flash.runs.job import Job
 from flash.runs.jsonl import Record
-from flash.runs.supervisor import Observer
-from flash.training.job import Job
-from flash.workers.hosting import host_folder
-from flash.workers.inputs import scratch_folder
-from flash.workers.local import backend_standing_by, execute, make_job
-from flash.workers.planning import PlannedRun, plan_run
-from flash.workers.resume import Resumption
-from flash.workers.trials import check_pools, trial_pools
+from flash.supervision.supervisor import Observer
 
 
 def run_training(loaded: LoadedConfig, dry_run: bool) -> None:

@@ -9,10 +9,10 @@ from flash.config.load import LoadedConfig
 from flash.data.chat import Chat
 from flash.environments.pools import Pools
 from flash.errors import InputError, count
-from flash.training.scored import Rollout, Rollouts
-from flash.workers.inputs import Inputs
-from flash.workers.machine import this_machine
-from flash.workers.trials import play_trial
+from flash.hardware.machine import this_machine
+from flash.launch.inputs import Inputs
+from flash.launch.trials import play_trial
+from flash.rollouts.scored import Rollout, Rollouts
 
 EPISODES, ROUNDS = 16, 4
 LARGEST_ON_A_CPU = 1_000_000_000

@@ -9,7 +9,7 @@ from typing import Self
 
 from flash.config.reward import RewardSpec
 from flash.data.store import Example
-from flash.environments.process import WorkerProcess, end_all
+from flash.environments.process import UserCodeProcess, end_all
 from flash.environments.process import python_module as python_module
 from flash.environments.reward import PROVIDED_ARGUMENTS, Completion, Progress, Score
 from flash.errors import InputError, suggest
@@ -132,4 +132,6 @@ class _Worker:
     def _start(self) -> None:
         with self._greeting:
             self._needs = None
-            self.process = WorkerProcess(f"{__package__}.worker", self._spec, self._redacts_output)
+            self.process = UserCodeProcess(
+                f"{__package__}.reward_process", self._spec, self._redacts_output
+            )

@@ -18,7 +18,7 @@ LOAD_SECONDS = 600
 EXIT_SECONDS = 2
 
 
-class WorkerProcess:
+class UserCodeProcess:
     def __init__(self, module: str, spec: object, redacts_output: bool) -> None:
         """Under a supervisor, which redacts all output itself, this need not."""
         self._spec = spec
@@ -71,7 +71,7 @@ class WorkerProcess:
         return self._process.wait()
 
 
-def end_all(processes: Sequence[WorkerProcess], seconds: float = EXIT_SECONDS) -> None:
+def end_all(processes: Sequence[UserCodeProcess], seconds: float = EXIT_SECONDS) -> None:
     for process in processes:
         process.dismiss()
     deadline = time.monotonic() + seconds

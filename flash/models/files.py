@@ -7,8 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from flash.errors import InputError, first_line
-from flash.plan.refusals import KeyRefused
+from flash.errors import InputError, KeyRefused, first_line
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")

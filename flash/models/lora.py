@@ -10,11 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from flash.config.schema import LoraConfig
-from flash.errors import first_line, suggest
+from flash.errors import KeyRefused, first_line, suggest
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE, AdapterSpec
 from flash.models.shape import language_part
 from flash.models.vllm_layers import why_vllm_fails
-from flash.plan.refusals import KeyRefused
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 # vLLM would serve such adapters differently from how they train, or not at all.

@@ -9,9 +9,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from flash.errors import InputError, first_line
+from flash.models.facts import ModelShape
 from flash.models.fused.matching import calls_rotary, is_gated_mlp, is_rms_norm
 from flash.models.longrope import short_context
-from flash.plan.facts import ModelShape
 
 _FUSED = (is_rms_norm, is_gated_mlp, calls_rotary)
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention"}

@@ -10,8 +10,7 @@ from flash.data.processor import Processor
 from flash.data.tekken import GENERATED, TEKKEN_FILE
 from flash.data.tekken_reference import TekkenReference
 from flash.data.tokenizer_folder import lacks_processor, tokenizer_folder
-from flash.errors import InputError, first_line
-from flash.plan.refusals import KeyRefused
+from flash.errors import InputError, KeyRefused, first_line
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", TEKKEN_FILE)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flash.data.images import Image, image_spans
 from flash.errors import RunError
-from flash.plan.memory import IMAGE_CACHE
+from flash.models.facts import IMAGE_CACHE
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flash.config.schema import EngineConfig
+from flash.errors import KeyRefused
+from flash.hardware.facts import Machine
+from flash.models.facts import ModelShape
 from flash.plan import memory, rules
-from flash.plan.facts import Machine, ModelShape, Workload
-from flash.plan.gpus import GIB
+from flash.plan.facts import Workload
 from flash.plan.memory import BF16, FP32, largest
-from flash.plan.refusals import (
-    KeyRefused,
-    check_workload,
-    describe_work,
-    refusal,
-    shorter_sequences,
-)
-from flash.plan.settings import Memory, Plan, Setting, finished, gib, relevant_pins
+from flash.plan.refusals import check_workload, describe_work, refusal, shorter_sequences
+from flash.plan.settings import Memory, Plan, Setting, finished, relevant_pins
+from flash.units import GIB, gib
 
 RUNTIME = GIB
 MICRO_BATCH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}

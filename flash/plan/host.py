@@ -1,10 +1,10 @@
 """Estimates of the host memory that a run on verl takes on one node, in bytes."""
 
-from dataclasses import dataclass
-
-from flash.plan.facts import Machine, ModelShape, Workload
-from flash.plan.gpus import GIB, MIB
+from flash.hardware.facts import Machine, MeasuredMachine
+from flash.models.facts import ModelShape
+from flash.plan.facts import Workload
 from flash.plan.memory import BF16
+from flash.units import GIB, MIB
 
 # Private memory. Libraries and memory-mapped weights are left out, since the kernel can drop them.
 GPU_PROCESS = 2 * GIB
@@ -13,11 +13,6 @@ REWARD_PROCESS = 100 * MIB
 RAY = GIB
 # torch rounds each pinned allocation up to a power of two.
 PINNED_ROUNDING = 1.3
-
-
-@dataclass(frozen=True)
-class MeasuredMachine(Machine):
-    """One whose memory was read, even if that happens to equal Machine's default."""
 
 
 def known_memory(machine: Machine) -> int | None:

@@ -7,9 +7,10 @@ from math import ceil
 from typing import TypeVar
 
 from flash.config.schema import EngineConfig
+from flash.hardware.gpus import Gpu
+from flash.models.facts import ModelShape
 from flash.plan import host, memory, rules
-from flash.plan.facts import ModelShape, Workload
-from flash.plan.gpus import Gpu
+from flash.plan.facts import Workload
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
 from flash.plan.settings import HostMemory, Memory, Setting
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from math import ceil
 
-from flash.plan.facts import ModelShape, Workload
-from flash.plan.gpus import GIB, MIB
+from flash.models.facts import IMAGE_CACHE, ModelShape
+from flash.plan.facts import Workload
+from flash.units import GIB, MIB
 
 BF16, FP32 = 2, 4
 # 4.25 bits, and the padding that vLLM's kernels add.
@@ -19,7 +20,6 @@ FUSED_LOGITS_PER_CHUNK = LOGITS_PER_CHUNK * 16 // 6
 # A prompt that a pack computes once still has its keys and values copied for each sequence.
 SHARED_PROMPT_COST = 1 / 8
 GRAPH_BYTES_PER_SLOT = MIB // 2
-IMAGE_CACHE = 256 * MIB
 # Some models take an image's features in at their first layers too.
 FEATURE_LEVELS = 4
 

@@ -5,30 +5,18 @@ from dataclasses import replace
 from math import ceil
 
 from flash.config.schema import EngineConfig
-from flash.errors import InputError
+from flash.errors import InputError, KeyRefused
+from flash.hardware.facts import Machine
+from flash.hardware.gpus import (
+    CATALOGUE,
+)
+from flash.models.facts import ModelShape
 from flash.plan import memory, rules
-from flash.plan.facts import Machine, ModelShape, Workload
-from flash.plan.gpus import CATALOGUE, GIB, UNKNOWN_CAPABILITY, Gpu
+from flash.plan.facts import Workload
 from flash.plan.layouts import Problem
-from flash.plan.settings import gib
+from flash.units import GIB, gib
 
 FEWEST_SUGGESTED_TOKENS = 64
-OLDEST_IN_CUDA_13, OLDEST_WITH_BFLOAT16 = (7, 5), (8, 0)
-CPU_ADVICE = (
-    "To use the CPU instead, put CUDA_VISIBLE_DEVICES= before the command, or set both "
-    "worker.backend=embedded and engine.device=cpu."
-)
-OLD_CARD_ADVICE = (
-    "To use this card, install torch's build for CUDA 12.6 (cu126) and set worker.backend=embedded."
-)
-
-
-class KeyRefused(InputError):
-    """Names the config key at fault, so that the caller can say where it was set."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
 
 
 def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> None:
@@ -64,24 +52,6 @@ def check_workload(model: ModelShape, load: Workload, pins: EngineConfig) -> Non
     if pins.agent_loop_workers and load.sequences_per_step % pins.agent_loop_workers:
         reason = f"it must divide a step's {load.sequences_per_step} sequences"
         raise _bad_pin(pins, "agent_loop_workers", reason)
-
-
-def why_no_verl(gpu: Gpu, has_kernels: bool = False) -> str | None:
-    """`has_kernels` says that the installed torch is known to run on the card."""
-    if gpu.capability >= OLDEST_WITH_BFLOAT16:
-        return None
-    if gpu.capability == UNKNOWN_CAPABILITY:
-        return (
-            f"nvidia-smi does not report the compute capability of the {gpu.name}, which verl's "
-            "plan depends on. Update the driver, or set worker.backend=embedded."
-        )
-    cause = (
-        f"verl trains in bfloat16, which the {gpu.name} (compute capability "
-        f"{gpu.capability_text}) lacks."
-    )
-    if has_kernels or gpu.capability >= OLDEST_IN_CUDA_13:
-        return f"{cause} Set worker.backend=embedded."
-    return f"{cause} Nor has the pinned torch any kernels for it. {OLD_CARD_ADVICE} {CPU_ADVICE}"
 
 
 def check_verl_pins(problem: Problem) -> None:

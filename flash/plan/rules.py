@@ -2,8 +2,10 @@
 
 from math import ceil
 
-from flash.plan.facts import Machine, ModelShape, Workload
-from flash.plan.gpus import Gpu
+from flash.hardware.facts import Machine
+from flash.hardware.gpus import Gpu
+from flash.models.facts import ModelShape
+from flash.plan.facts import Workload
 from flash.plan.settings import Setting
 
 MIN_SLOTS = 16

@@ -5,11 +5,13 @@ from typing import Any
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
+from flash.hardware.facts import Machine
+from flash.models.facts import ModelShape
 from flash.plan import memory, rules
-from flash.plan.facts import Machine, ModelShape, Workload
+from flash.plan.facts import Workload
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
 from flash.plan.refusals import check_flashinfer_pin
-from flash.plan.settings import gib
+from flash.units import gib
 
 SLOTS = 32
 USUAL_CONTEXT = 8192

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from flash.config.schema import EngineConfig
-from flash.plan.gpus import GIB, MIB, Gpu
+from flash.hardware.gpus import Gpu
 
 T = TypeVar("T", covariant=True)
 UPDATE_SETTINGS = {
@@ -117,9 +117,3 @@ def _pinned(name: str, pin: Any, derived: Setting[Any]) -> Setting[Any]:
         else ""
     )
     return Setting(pin, f"pinned by engine.{name}{overruled}")
-
-
-def gib(size: float) -> str:
-    if size < GIB / 10:
-        return f"{size / MIB:.0f} MiB"
-    return f"{size / GIB:.1f} GiB" if size < 10 * GIB else f"{size / GIB:.0f} GiB"

@@ -1,7 +1,7 @@
 """What the pinned vLLM cannot run. `make gpu-test` holds these lists to its registry."""
 
 from flash.errors import InputError
-from flash.plan.facts import ModelShape
+from flash.models.facts import ModelShape
 
 
 def _architectures(causal: str, with_tower: str) -> set[str]:

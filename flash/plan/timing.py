@@ -6,7 +6,8 @@ docs/performance.md, and other cards are scaled by their makers' figures.
 
 from math import ceil
 
-from flash.plan.facts import ModelShape, Workload
+from flash.models.facts import ModelShape
+from flash.plan.facts import Workload
 from flash.plan.memory import BF16
 from flash.plan.settings import Plan
 

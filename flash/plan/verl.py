@@ -6,17 +6,15 @@ from typing import Any
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
+from flash.hardware.facts import Machine
+from flash.hardware.gpus import why_no_verl
+from flash.models.facts import ModelShape
 from flash.plan import host, rules
-from flash.plan.facts import Machine, ModelShape, Workload
+from flash.plan.facts import Workload
 from flash.plan.layouts import Layout, Problem
-from flash.plan.refusals import (
-    check_flashinfer_pin,
-    check_verl_pins,
-    check_workload,
-    does_not_fit,
-    why_no_verl,
-)
-from flash.plan.settings import Plan, Setting, finished, gib, relevant_pins
+from flash.plan.refusals import check_flashinfer_pin, check_verl_pins, check_workload, does_not_fit
+from flash.plan.settings import Plan, Setting, finished, relevant_pins
+from flash.units import gib
 
 
 def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:

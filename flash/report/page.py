@@ -12,11 +12,11 @@ from string import Template
 
 from flash import __version__
 from flash.errors import InputError
+from flash.remote.current import Warn, find_current_run
 from flash.report.facts import config_differences, run_facts
 from flash.report.groups import Budget
 from flash.runs.catalog import named_step
 from flash.runs.directory import RunDirectory, now
-from flash.workers.current import Warn, find_current_run
 
 SAMPLE_MEGABYTES = 8.0
 MOST_MEGABYTES = 200

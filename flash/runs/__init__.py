@@ -1,1 +1,1 @@
-"""The run directory, and supervising the process that writes it."""
+"""The run directory, and the trackers that copy from it."""

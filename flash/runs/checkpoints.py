@@ -14,7 +14,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from flash.errors import first_line
+from flash.errors import RunError, first_line
+from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.runs.directory import FORMAT, RunDirectory, flush_to_disk, whole_folder
 
 STATE_FILE = "state.json"
@@ -99,3 +100,15 @@ def _is_only_as_best(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return bool(json.loads((folder / STATE_FILE).read_bytes())["only_as_best"])
     return False
+
+
+def publish_adapter(run: RunDirectory, step: int) -> None:
+    if problem := damage(run.checkpoint(step)):
+        raise RunError(f"Checkpoint step-{step} is damaged, so it is not the adapter: {problem}.")
+    copy_adapter(run.checkpoint(step), run.adapter)
+
+
+def copy_adapter(source: Path, target: Path) -> None:
+    with whole_folder(target) as folder:
+        for name in (CONFIG_FILE, WEIGHTS_FILE):
+            shutil.copyfile(source / name, folder / name)

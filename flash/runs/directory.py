@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from flash.errors import InputError
+from flash.hardware import locks
 from flash.redact import redact_values
-from flash.runs import locks
 from flash.runs.jsonl import Follower, Record
 
 FORMAT = 1
@@ -71,8 +71,8 @@ class RunDirectory:
         return self.path / ".stop"
 
     @property
-    def pulse_file(self) -> Path:
-        return self.path / "logs" / ".pulse"
+    def heartbeat_file(self) -> Path:
+        return self.path / "logs" / ".heartbeat"
 
     @property
     def ticket_file(self) -> Path:

@@ -7,6 +7,8 @@ from typing import Any
 from flash.errors import FailureKind
 from flash.runs import jsonl
 
+EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
+
 
 class Events:
     def __init__(self, path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import IO
 
 import psutil
 
-from flash.runs.locks import is_taken
+from flash.hardware.locks import is_taken
 
 # A process's start time is worked out from the clock, which may since have been adjusted.
 START_TOLERANCE_SECONDS = 1.5

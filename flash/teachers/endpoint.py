@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
+from flash.config.schema import TeacherConfig
 from flash.errors import InputError, RunError, suggest
 from flash.teachers.connection import Connection, NoAnswer
 from flash.teachers.fingerprint import first_difference, sample_request
@@ -164,3 +165,9 @@ class EndpointTeacher:
                 "log-probabilities at /v1/completions, as vLLM does."
             )
         return f"{self._name} {failure}. {fix}"
+
+
+def connect_teacher(config: TeacherConfig) -> EndpointTeacher:
+    assert config.url and config.model
+    limits = (config.max_concurrency, config.timeout_seconds, config.max_retries)
+    return EndpointTeacher(config.url, config.model, config.api_key_env, *limits)

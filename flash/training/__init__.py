@@ -1,1 +1,1 @@
-"""What both backends share: the step loop, the losses and the weight update."""
+"""The training loop, which every algorithm and backend shares."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from flash.training.job import Job
+from flash.runs.job import Job
 
 POLL_SECONDS = 0.02
 

@@ -1,24 +1,19 @@
 """The run, from the first evaluation to the adapter. Every algorithm and backend is driven here."""
 
 import math
-import shutil
 import time
-from pathlib import Path
 
-from flash.errors import RunError, count
-from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
+from flash.algorithms.assembly import StartBackend, Steps, assemble
+from flash.errors import RunError, Stopped, count
 from flash.runs import jsonl
-from flash.runs.checkpoints import damage, prune, save_checkpoint
-from flash.runs.directory import RunDirectory, whole_folder
+from flash.runs.checkpoints import prune, save_checkpoint
 from flash.runs.events import Events
 from flash.runs.guards import Guards
+from flash.runs.heartbeat import Heartbeat
 from flash.runs.held_out import HeldOut
+from flash.runs.job import Job
 from flash.runs.jsonl import Record
-from flash.runs.pulse import Pulse
-from flash.runs.stopping import Stopped
-from flash.training.algorithms import StartBackend, Steps, assemble
-from flash.training.backend import Trainer
-from flash.training.job import Job
+from flash.trainer.interface import Trainer
 from flash.training.schedule import is_due, learning_rate
 
 
@@ -30,18 +25,6 @@ def train(job: Job, start_backend: StartBackend, events: Events) -> None:
             events.phase(f"loading step {job.start_step}")
             trainer.load(job.run.checkpoint(job.start_step))
         _Loop(job, algorithm, trainer, events, guards, HeldOut(job.algorithm, history)).run()
-
-
-def publish_adapter(run: RunDirectory, step: int) -> None:
-    if problem := damage(run.checkpoint(step)):
-        raise RunError(f"Checkpoint step-{step} is damaged, so it is not the adapter: {problem}.")
-    copy_adapter(run.checkpoint(step), run.adapter)
-
-
-def copy_adapter(source: Path, target: Path) -> None:
-    with whole_folder(target) as folder:
-        for name in (CONFIG_FILE, WEIGHTS_FILE):
-            shutil.copyfile(source / name, folder / name)
 
 
 class _Loop:
@@ -57,7 +40,7 @@ class _Loop:
         self._job, self._config, self._run = job, job.config.train, job.run
         self._algorithm, self._trainer = algorithm, trainer
         self._events, self._guards, self._held_out = events, guards, held_out
-        self._pulse = Pulse(job.run)
+        self._heartbeat = Heartbeat(job.run)
         self._step = self._saved = job.start_step
 
     def run(self) -> None:
@@ -112,7 +95,7 @@ class _Loop:
 
     def _save(self, only_as_best: bool = False) -> None:
         if self._saved < self._step:
-            self._pulse.beat("saving")
+            self._heartbeat.beat("saving")
             save_checkpoint(self._run, self._step, self._trainer.save, only_as_best)
             self._saved = self._step
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from flash.runs.processes import ProcessFamily
+from flash.hardware.processes import ProcessFamily
 
 NODE = Path(__file__).with_name("ray_node.py")
 PORTS = ("dashboard_agent_listen_port", "min_worker_port", "max_worker_port")

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from flash.remote import mirror
+from flash.remote.store import Unreachable, open_store
 from flash.runs.directory import RunDirectory
-from flash.workers.remote import mirror
-from flash.workers.remote.store import Unreachable, open_store
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / "finished"
 FRESH_DIGESTS = mirror._remembered_digests.__wrapped__

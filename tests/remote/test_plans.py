@@ -11,11 +11,12 @@ from flash.backends.verl.compose import compose
 from flash.config.schema import EngineConfig
 from flash.config.worker import WorkerConfig
 from flash.errors import InputError
-from flash.plan.facts import Machine, Workload
-from flash.plan.gpus import CATALOGUE
+from flash.hardware.facts import Machine
+from flash.hardware.gpus import CATALOGUE
+from flash.plan.facts import Workload
 from flash.plan.timing import SPEEDS, run_seconds
 from flash.plan.verl import plan_verl
-from flash.workers.remote.ray_needs import Needs, largest_card
+from flash.remote.ray.needs import Needs, largest_card
 from tests import shapes
 
 MEASURED = json.loads((Path(__file__).parents[2] / "benchmarks/results/speed.json").read_text())

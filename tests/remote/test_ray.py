@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from flash.remote import order
 from flash.runs.directory import RunDirectory
-from flash.workers.remote import order
 from tests.conftest import train_here, wait_until
 from tests.remote.cluster import Cluster, free_port
 from tests.remote.conftest import SECRET, Link, files_holding, linux_only, steps_of

@@ -11,13 +11,14 @@ import pytest
 from flash.cli import hosted
 from flash.config.load import load_config
 from flash.errors import InputError
+from flash.launch import dispatch
+from flash.launch.records import config_values
 from flash.redact import SHIPPED_ROOT
-from flash.workers.hosting import shipped
-from flash.workers.records import config_values
-from flash.workers.remote import dispatch, shipping
-from flash.workers.remote.named_paths import named_paths
-from flash.workers.remote.order import SECRET_CONFIG, Order
-from flash.workers.remote.store import open_store
+from flash.remote import shipping
+from flash.remote.hosting import shipped
+from flash.remote.named_paths import named_paths
+from flash.remote.order import SECRET_CONFIG, Order
+from flash.remote.store import open_store
 from tests import tiny
 
 RAY = "worker.address=http://127.0.0.1:1"
@@ -33,8 +34,8 @@ def gather(*words, algorithm="grpo"):
     return shipping.gather(load_config(algorithm, None, [RAY, *words]))
 
 
-def names(cargo, root):
-    return {str(path.relative_to(root)) for path in cargo.files if path.is_relative_to(root)}
+def names(bundle, root):
+    return {str(path.relative_to(root)) for path in bundle.files if path.is_relative_to(root)}
 
 
 def test_the_environments_folder_goes_without_what_is_private_or_large(project, tiny_model):
@@ -42,18 +43,18 @@ def test_the_environments_folder_goes_without_what_is_private_or_large(project, 
     write(project, "env/pyvenv.cfg", "runs/old/run.json", "other/model.safetensors")
     (project / "tools" / "loop").symlink_to(project)
     (project / "tools" / "é server.sh").chmod(0o755)
-    cargo = gather("worker.exclude=*.log")
-    assert names(cargo, project) == {
+    bundle = gather("worker.exclude=*.log")
+    assert names(bundle, project) == {
         *("environment.py", "tools/é server.sh", "requirements.txt", "train.jsonl", "test.jsonl")
     }
-    assert cargo.requirements == str(project / "requirements.txt")
-    assert "model.safetensors" in names(cargo, tiny_model)
+    assert bundle.requirements == str(project / "requirements.txt")
+    assert "model.safetensors" in names(bundle, tiny_model)
 
     store, there = open_store(str(project / ".store")), project / ".there"
     there.mkdir()
-    shipping.send(cargo, store, "job")
+    shipping.send(bundle, store, "job")
     shipping.receive(store, "job", there)
-    assert all(shipped(there, file).read_bytes() == file.read_bytes() for file in cargo.files)
+    assert all(shipped(there, file).read_bytes() == file.read_bytes() for file in bundle.files)
     assert os.access(shipped(there, project / "tools" / "é server.sh"), os.X_OK)
 
 
@@ -62,8 +63,10 @@ def test_data_takes_along_only_the_images_that_its_rows_name(project):
     nested = [{"role": "user", "content": [{"type": "image", "image": "../album/b.jpg"}]}]
     rows = [{"image": "pictures/a.PNG"}, {"messages": nested}, {"prompt": "x" * 5000 + ".png"}]
     tiny.write_rows(project / "data" / "part-1.jsonl", rows)
-    cargo = gather("data.train=data/*.jsonl", "data.eval=null", "environment=null", algorithm="sft")
-    assert names(cargo, project) == {"data/part-1.jsonl", "data/pictures/a.PNG", "album/b.jpg"}
+    bundle = gather(
+        "data.train=data/*.jsonl", "data.eval=null", "environment=null", algorithm="sft"
+    )
+    assert names(bundle, project) == {"data/part-1.jsonl", "data/pictures/a.PNG", "album/b.jpg"}
 
 
 def test_an_image_named_by_its_whole_path_is_refused(project):
@@ -87,15 +90,15 @@ def test_the_config_on_the_worker_names_the_copies_and_is_written_down_as_it_was
     tools = {"functions": [f"{elsewhere}/tools.py:add"], "mcp": [command, "http://127.0.0.1:1/mcp"]}
     words = [RAY, f"environment={json.dumps(parts)}", f"tools={json.dumps(tools)}"]
     loaded, there = load_config("grpo", None, words), tmp_path_factory.mktemp("there")
-    cargo, store = shipping.gather(loaded), open_store(str(there / "store"))
-    assert names(cargo, elsewhere) == {"tools.py", "server.py", "words.txt", "shape.json"}
-    shipping.send(cargo, store, "job")
+    bundle, store = shipping.gather(loaded), open_store(str(there / "store"))
+    assert names(bundle, elsewhere) == {"tools.py", "server.py", "words.txt", "shape.json"}
+    shipping.send(bundle, store, "job")
     shipping.receive(store, "job", there)
 
     seen = []
     monkeypatch.setattr(hosted, "train_here", seen.append)
     run = str(project / "run")
-    hosted.work(there, Order("job", "grpo", dispatch._values(loaded), run, "/", cargo.paths))
+    hosted.work(there, Order("job", "grpo", dispatch._values(loaded), run, "/", bundle.paths))
     theirs = seen[0].config
     expected = [(key, str(shipped(there, path))) for key, path in named_paths(loaded.config)]
     assert named_paths(theirs) == expected and len(expected) == 7

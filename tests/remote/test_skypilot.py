@@ -17,12 +17,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.config.worker import WorkerConfig
+from flash.launch.rental import cheapest_offers
+from flash.remote import host
+from flash.remote.order import Order, Status
+from flash.remote.scheduler import Ticket
+from flash.remote.skypilot import cli as sky_cli
+from flash.remote.skypilot import scheduler as sky_worker
+from flash.remote.store import open_store
 from flash.runs.directory import RunDirectory
-from flash.workers.remote import host, sky_cli, sky_worker
-from flash.workers.remote.order import Order, Status
-from flash.workers.remote.rental import cheapest_offers
-from flash.workers.remote.store import open_store
-from flash.workers.remote.worker import Ticket
 from tests import shapes, tiny
 from tests.conftest import wait_until
 from tests.hub import serving_hub
@@ -327,5 +329,5 @@ def test_skypilot_itself_takes_the_task_and_the_commands(sky, submit, flash, tmp
     assert (offer.gpu.key, offer.price) == ("l4", 0.8)
     assert (
         "FAILED_SETUP. A reason."
-        in sky_worker.SkyWorker(replace(Ticket.read(run), job="a")).ending().message
+        in sky_worker.SkyPilotScheduler(replace(Ticket.read(run), job="a")).ending().message
     )

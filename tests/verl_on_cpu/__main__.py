@@ -4,15 +4,15 @@ from types import SimpleNamespace
 import peft
 import torch
 
-from flash.backends.embedded.generate import TorchSampler
 from flash.backends.verl.child.__main__ import work
-from flash.backends.verl.child.backend import VerlBackend
-from flash.backends.verl.child.lone_backend import LoneBackend
+from flash.backends.verl.child.ray_backend import RayBackend
+from flash.backends.verl.child.single_process import SingleProcessBackend
+from flash.engines.torch.sampler import TorchSampler
 from flash.models.adapted import LanguageModel, load_base
 from flash.models.tokenizer import load_chat
-from flash.runs.child import run_supervised
-from flash.training.job import Job
-from flash.training.turns import BatchStream
+from flash.rollouts.turns import BatchStream
+from flash.runs.job import Job
+from flash.training.child import run_supervised
 
 
 class Engine:
@@ -96,6 +96,6 @@ class Replica(Engine):
 
 
 job = Job.load(sys.argv[1])
-VerlBackend._make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
-LoneBackend._start_server = start_lone_engine
+RayBackend._make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
+SingleProcessBackend._start_server = start_lone_engine
 run_supervised(lambda events: work(job, events), job.run)

@@ -21,7 +21,7 @@ runs:
         docker run --rm "$IMAGE" flash --version | grep "($CHANNEL)"
         docker run --rm "$IMAGE" flash doctor
         docker run --rm --user 0 "$IMAGE" printenv HOME | grep -x /home/flash
-        docker run --rm "$IMAGE" python3 -c "import flash.workers.remote.ray_job, gcsfs, s3fs, verl"
+        docker run --rm "$IMAGE" python3 -c "import flash.remote.ray.job, gcsfs, s3fs, verl"
       env:
         CHANNEL: ${{ inputs.channel }}
         IMAGE: ${{ inputs.image }}

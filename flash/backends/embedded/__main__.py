@@ -2,10 +2,10 @@
 
 import sys
 
-from flash.runs.child import run_supervised
 from flash.runs.events import Events
+from flash.runs.job import Job
+from flash.training.child import run_supervised
 from flash.training.handover import await_job
-from flash.training.job import Job
 from flash.training.loop import train
 
 

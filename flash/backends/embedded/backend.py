@@ -5,17 +5,18 @@ from pathlib import Path
 
 import torch
 
-from flash.backends.embedded.generate import TorchSampler
 from flash.data.chat import Chat
 from flash.data.images import Image
+from flash.engines.interface import Finished, Generated, Sampling
+from flash.engines.torch.sampler import TorchSampler
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
-from flash.runs.pulse import Pulse
+from flash.runs.heartbeat import Heartbeat
+from flash.runs.job import Job
 from flash.teachers.scoring import Request, Scored
-from flash.training.backend import Finished, Generated, Sampling, TrainSequence
-from flash.training.job import Job
-from flash.training.learner import Learner
-from flash.training.local_teacher import LocalTeacher
-from flash.training.ranks import Ranks
+from flash.trainer.interface import TrainSequence
+from flash.trainer.learner import Learner
+from flash.trainer.local_teacher import LocalTeacher
+from flash.trainer.ranks import Ranks
 
 
 class EmbeddedBackend:
@@ -23,8 +24,8 @@ class EmbeddedBackend:
         config, plan = job.config, job.plan
         dtype, device = getattr(torch, plan["dtype"]), torch.device(plan["device"])
         base = load_base(job.model_folder, dtype, config.trust_remote_code, device)
-        pulse = Pulse(job.run)
-        pulse.follow(base)
+        heartbeat = Heartbeat(job.run)
+        heartbeat.follow(base)
         self.model = AdaptedModel(base, job.adapter, config.train.seed, config.model)
         optimizer = torch.optim.AdamW(
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
@@ -34,7 +35,7 @@ class EmbeddedBackend:
         self._learner = Learner(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:
             teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)
-            pulse.follow(teacher)
+            heartbeat.follow(teacher)
             self._teacher = LocalTeacher(job, LanguageModel(teacher), Ranks())
 
     def generate(

@@ -7,9 +7,9 @@ from typing import Any
 
 from flash.backends.verl.hydra_strings import New
 from flash.backends.verl.mirrors import ACTOR, DISTILLATION, MIRRORS
-from flash.backends.verl.model_arguments import LOAD_FORMAT, model_arguments
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.tokenizer_folder import tokenizer_folder
+from flash.engines.vllm.model_arguments import LOAD_FORMAT, model_arguments
 from flash.models.adapter_spec import AdapterSpec
 from flash.plan.memory import PREFILL_TOKENS
 from flash.plan.settings import Plan

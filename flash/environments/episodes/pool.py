@@ -12,7 +12,7 @@ from flash.environments.episodes.limits import GRACE_SECONDS
 from flash.environments.episodes.session import EpisodeError, Offer
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.pool import check_columns
-from flash.environments.process import WorkerProcess, end_all
+from flash.environments.process import UserCodeProcess, end_all
 from flash.errors import InputError
 
 POLL_SECONDS = 0.5
@@ -80,7 +80,7 @@ class Seat:
 
 class _Host:
     def __init__(self, spec: EpisodeSpec, silence_seconds: float, redacts_output: bool) -> None:
-        self.process = WorkerProcess(f"{__package__}.host", spec, redacts_output)
+        self.process = UserCodeProcess(f"{__package__}.host", spec, redacts_output)
         self.episodes, self.is_stuck = 0, False
         self.failure: str | None = None
         self.offer: Future[Offer] = Future()

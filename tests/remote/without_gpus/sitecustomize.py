@@ -5,8 +5,8 @@ import sys
 if "flash.cli.hosted" in sys.orig_argv:
     from contextlib import nullcontext
 
-    from flash.backends import launch
-    from flash.workers import local, planning
+    from flash.launch import local, planning
+    from flash.supervision import commands as launch
 
     python_module = launch.python_module
     launch.python_module = lambda name: python_module(

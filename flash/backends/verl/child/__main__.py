@@ -3,18 +3,21 @@
 import os
 import sys
 
-from flash.backends.launch import EVENTS_VARIABLE
-from flash.runs.child import run_supervised
-from flash.runs.events import Events
+from flash.runs.events import EVENTS_VARIABLE, Events
+from flash.runs.job import Job
+from flash.training.child import run_supervised
 from flash.training.handover import await_job
-from flash.training.job import Job
 from flash.training.loop import train
 
 # What torchrun or Ray would set. Port 0 is any free one.
-LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-LONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+SINGLE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+SINGLE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 # Under Ray, vLLM is imported later, while the workers start.
-PRELOADS = {"sft": ["sft"], "lone": ["lone_backend", "lone_server"], "ray": ["backend"]}
+PRELOADS = {
+    "sft": [f"{__package__}.sft"],
+    "single": [f"{__package__}.single_process", "flash.engines.vllm.in_process"],
+    "ray": [f"{__package__}.ray_backend"],
+}
 
 
 def work(job: Job, events: Events) -> None:
@@ -27,20 +30,20 @@ def work(job: Job, events: Events) -> None:
     elif job.algorithm == "sft":
         from flash.backends.verl.child.sft import LoraSftTrainer
 
-        os.environ.update(LONE_RANK if job.plan.gpus == 1 else {})
+        os.environ.update(SINGLE_RANK if job.plan.gpus == 1 else {})
         events.phase("loading the trainer")
         LoraSftTrainer(job).fit()
     elif job.plan["single_process"]:
-        from flash.backends.verl.child.lone_backend import LoneBackend
+        from flash.backends.verl.child.single_process import SingleProcessBackend
 
-        os.environ.update(LONE_RANK)
-        train(job, lambda chat: LoneBackend(job, events, chat), events)
+        os.environ.update(SINGLE_RANK)
+        train(job, lambda chat: SingleProcessBackend(job, events, chat), events)
     else:
-        from flash.backends.verl.child.backend import VerlBackend
+        from flash.backends.verl.child.ray_backend import RayBackend
 
-        train(job, lambda _: VerlBackend(job, events), events)
+        train(job, lambda _: RayBackend(job, events), events)
 
 
 if __name__ == "__main__":
-    job = await_job(sys.argv[1], [f"{__package__}.{name}" for name in PRELOADS[sys.argv[2]]])
+    job = await_job(sys.argv[1], PRELOADS[sys.argv[2]])
     run_supervised(lambda events: work(job, events), job.run)

@@ -14,9 +14,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from flash.data.images import Image
 from flash.data.store import Example
-from flash.training.backend import Sampling
-from flash.training.episode import Episode, Generate, Stage
-from flash.training.turns import Turn
+from flash.engines.interface import Sampling
+from flash.rollouts.episode import Episode, Generate, Stage
+from flash.rollouts.turns import Turn
 
 
 class TurnClient:

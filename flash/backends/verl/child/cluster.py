@@ -10,11 +10,12 @@ from omegaconf import DictConfig, OmegaConf
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.device import get_device_name
 
-from flash.backends.launch import CLUSTER_VARIABLE, environment_for_every_node
-from flash.backends.verl.child.patches import free_ray_agent_port, skip_ray_dashboard
+from flash.backends.environment import environment_for_every_node
+from flash.engines.patches import free_ray_agent_port, skip_ray_dashboard
 from flash.errors import RunError
+from flash.hardware.nodes import CLUSTER_VARIABLE
 from flash.plan.rules import RAY_CPUS_PER_GPU
-from flash.training.job import Job
+from flash.runs.job import Job
 
 
 def start_ray(job: Job, config: DictConfig) -> None:

@@ -5,7 +5,7 @@ import os
 from omegaconf import DictConfig
 
 from flash.backends.verl.compose import compose
-from flash.training.job import Job
+from flash.runs.job import Job
 
 
 def load_config(job: Job) -> DictConfig:

@@ -8,11 +8,11 @@ from verl.trainer.sft_trainer import SFTTrainer
 from verl.utils.distributed import initialize_global_process_group
 
 from flash.backends.verl.child.config import load_config
-from flash.backends.verl.child.engine import LoraEngine
+from flash.backends.verl.child.fsdp_engine import LoraEngine
 from flash.backends.verl.overrides import NCCL_TIMEOUT_SECONDS
 from flash.runs.events import Events
-from flash.training.backend import TrainSequence
-from flash.training.job import Job
+from flash.runs.job import Job
+from flash.trainer.interface import TrainSequence
 from flash.training.loop import train
 
 

@@ -6,10 +6,10 @@ from verl.single_controller.ray import RayClassWithInitArgs
 
 from flash.backends.verl.child import cluster
 from flash.backends.verl.child.sft import LoraSftTrainer
+from flash.errors import Stopped
 from flash.runs.events import Events
+from flash.runs.job import Job
 from flash.runs.stacks import offer_stacks
-from flash.runs.stopping import Stopped
-from flash.training.job import Job
 
 
 class SftRank(Worker):

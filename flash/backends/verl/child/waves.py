@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from flash.training.backend import Sampling
-from flash.training.job import Job
+from flash.engines.interface import Sampling
+from flash.runs.job import Job
 
 
 def waves(

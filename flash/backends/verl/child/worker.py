@@ -9,11 +9,11 @@ from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
-from flash.backends.verl.child.engine import LoraEngine
+from flash.backends.verl.child.fsdp_engine import LoraEngine
+from flash.runs.job import Job
 from flash.runs.stacks import offer_stacks
 from flash.teachers.scoring import Request, Scored
-from flash.training.backend import TrainSequence
-from flash.training.job import Job
+from flash.trainer.interface import TrainSequence
 
 
 class LoraWorker(ActorRolloutRefWorker):

@@ -1,0 +1,1 @@
+"""What each algorithm trains on, and its loss."""

@@ -1,0 +1,52 @@
+"""An SFT step: the mean cross-entropy of a batch's trained tokens."""
+
+import numpy as np
+
+from flash.data.order import rows_for_step
+from flash.data.store import Example
+from flash.runs.heartbeat import Heartbeat
+from flash.runs.job import Job
+from flash.runs.jsonl import Record
+from flash.trainer.interface import SftBackend, TrainSequence
+
+EVAL_ROWS_AT_ONCE = 1024
+
+
+class Sft:
+    def __init__(self, job: Job, backend: SftBackend) -> None:
+        self._job, self._backend = job, backend
+        self._heartbeat = Heartbeat(job.run)
+
+    def step(self, step: int, learning_rate: float) -> Record:
+        train, store = self._job.config.train, self._job.data.train.examples
+        rows = rows_for_step(step, len(store), train.batch_size, train.seed, keep_partial=True)
+        batch = sft_batch(store.take(rows))
+        self._heartbeat.beat("updating")
+        return self._backend.update([batch], learning_rate) | {
+            "rows": len(batch),
+            "tokens": _trained_tokens(batch),
+            "input_tokens": sum(len(sequence.tokens) for sequence in batch),
+        }
+
+    def evaluate(self, step: int) -> Record:
+        assert self._job.data.eval
+        store, total, tokens = self._job.data.eval.examples, 0.0, 0
+        for start in range(0, len(store), EVAL_ROWS_AT_ONCE):
+            self._heartbeat.beat("evaluating")
+            batch = sft_batch(store.take(range(len(store))[start : start + EVAL_ROWS_AT_ONCE]))
+            total += self._backend.measure(batch)["loss"] * _trained_tokens(batch)
+            tokens += _trained_tokens(batch)
+        return {"loss": total / tokens, "tokens": tokens}
+
+
+def sft_batch(examples: list[Example]) -> list[TrainSequence]:
+    trained = [np.concatenate([np.arange(*span) for span in e.trained]) for e in examples]
+    weight = 1 / sum(map(len, trained))
+    return [
+        TrainSequence(np.array(example.tokens, np.int32), positions, weight, images=example.images)
+        for example, positions in zip(examples, trained, strict=True)
+    ]
+
+
+def _trained_tokens(batch: list[TrainSequence]) -> int:
+    return sum(len(sequence.trained) for sequence in batch)

@@ -1,0 +1,82 @@
+"""verl's FSDP engine, specialised for LoRA: a bfloat16 base under an fp32 adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from verl.utils.device import get_device_name, get_torch_device, set_expandable_segments
+from verl.workers.config.optimizer import build_optimizer
+from verl.workers.engine import EngineRegistry, FSDPEngine
+
+from flash.backends.environment import ENGINE_VENDOR
+from flash.backends.verl.child.sharding import load_for_sharding, shard
+from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.models.shape import language_part
+from flash.runs.heartbeat import Heartbeat
+from flash.runs.job import Job
+from flash.trainer.learner import Learner
+from flash.trainer.local_teacher import LocalTeacher
+from flash.trainer.ranks import Ranks
+
+
+@EngineRegistry.register("language_model", "fsdp2", get_device_name(), vendor=ENGINE_VENDOR)
+class LoraEngine(FSDPEngine):
+    """verl's stock engine casts the adapter to the base's dtype, where small updates round away.
+
+    A local teacher lives here too, so it needs no GPU pool of its own.
+    """
+
+    job: Job
+
+    def initialize(self) -> None:
+        job, self._device = self.job, torch.device(get_device_name())
+        # Passes differ in size, which would otherwise fragment the allocator's cache.
+        set_expandable_segments(True)
+        self.module = self._load(Path(self.model_config.local_path))
+        self.model = AdaptedModel(self.module, job.adapter, job.config.train.seed, job.config.model)
+        self._models = [self.module]
+        self._shard(self.module)  # First, so that the host never holds both models.
+        if job.teacher and job.teacher.shape:
+            self._models.append(self._load(job.teacher.folder).requires_grad_(False))
+            self._shard(self._models[-1])
+        for module in self._models:
+            Heartbeat(job.run).follow(module)
+        self.optimizer = build_optimizer(self.model.weights.values(), self.optimizer_config)
+        ranks = Ranks(self.get_data_parallel_rank(), self.get_data_parallel_size())
+        with self.on_device():
+            self.learner = Learner(job, self.model, self.optimizer, ranks)
+            for module in self._models[1:]:
+                self.teacher = LocalTeacher(job, LanguageModel(module), ranks)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Afterwards, gives back the memory that a sleeping engine will want."""
+        if self.is_param_offload_enabled:
+            self._move_frozen(self._device)
+        yield
+        if self.is_param_offload_enabled:
+            self._move_frozen(torch.device("cpu"))
+        if self.job.algorithm != "sft" and self.job.plan["engine_mode"] == "sleep":
+            get_torch_device().empty_cache()
+
+    def _load(self, folder: Path) -> Any:
+        trust_remote_code = self.model_config.trust_remote_code
+        if self.job.plan["shard_trainer"]:
+            return load_for_sharding(folder, trust_remote_code)
+        return load_base(folder, torch.bfloat16, trust_remote_code, self._device)
+
+    def _shard(self, base: Any) -> None:
+        if self.job.plan["shard_trainer"]:
+            # Ranks have different numbers of images, so a tower in use cannot wait for the others.
+            part = language_part(base) if self.job.data.largest_image else base
+            shard(base, part, self.device_mesh, self._device)
+
+    def _move_frozen(self, device: torch.device) -> None:
+        frozen = [w for module in self._models for w in module.parameters() if not w.requires_grad]
+        if not hasattr(self, "_host_copies"):
+            # They never change, so one copy serves the whole run and nothing is copied back.
+            self._host_copies = [weight.data.cpu() for weight in frozen]
+        for weight, on_host in zip(frozen, self._host_copies, strict=True):
+            weight.data = on_host.to(device)

@@ -1,0 +1,1 @@
+"""Inference engines: generation, and taking new weights."""

@@ -1,0 +1,1 @@
+"""Generation in plain torch."""

@@ -1,0 +1,1 @@
+"""vLLM, in the trainer's process, under Ray or as a server."""

@@ -1,0 +1,122 @@
+"""Plans an evaluation, sees its child through, and keeps the result with the run."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from flash.config.load import LoadedConfig
+from flash.data.prepare import prepare_data
+from flash.data.store import ExampleStore
+from flash.environments.process import python_module
+from flash.environments.scores import Progress
+from flash.errors import InputError
+from flash.evaluation.comparison import SIDES, compare
+from flash.evaluation.request import Request
+from flash.evaluation.trial import Trial, results_file
+from flash.launch.inputs import scratch_folder
+from flash.launch.local import make_job
+from flash.launch.planning import PlannedRun, choose_machine, plan_run
+from flash.launch.trials import check_pools, trial_pools
+from flash.runs.checkpoints import copy_adapter
+from flash.runs.directory import now
+from flash.runs.evaluations import keep_evaluation
+from flash.runs.job import job_file
+from flash.runs.jsonl import Follower, Record
+from flash.supervision.commands import backend_launch
+from flash.supervision.standby import Launch, standing_by
+from flash.supervision.supervisor import Observer
+from flash.supervision.task import SupervisedTask
+
+
+def evaluate(request: Request, observe: Observer) -> Record:
+    trained, options = request.trained, request.options
+    with scratch_folder() as scratch:
+        # Copies, since a run in progress prunes its checkpoints.
+        copy_adapter(trained.adapter, adapter := scratch / "evaluated")
+        if baseline := request.baseline:
+            copy_adapter(baseline, baseline := scratch / "baseline")
+        checksum = replace(trained, adapter=adapter).checksum
+        task = SupervisedTask("evaluation", scratch, trained.run)
+        loaded = request.loaded(adapter, task.directory.path)
+        with standing_by(launch := _launch(loaded, scratch)):
+            planned = _plan(loaded, scratch)
+            examples, warnings = _held_out(request, planned, scratch)
+            context = planned.inputs.workload.sequence_tokens
+            warnings += trained.longrope_warnings(planned.inputs.shape.short_context, context)
+            job = make_job(planned, scratch)
+            for warning in planned.warnings + warnings + trained.warnings(job.model_folder):
+                observe({"event": "warning", "message": warning})
+            trial = Trial(
+                request.measure,
+                examples,
+                options.samples,
+                request.temperature,
+                baseline,
+                Progress(trained.step, trained.summary["steps"]),
+            )
+            trial.save(scratch)
+            job.save()
+            task.run(launch, observe, job.config.supervisor.stall_seconds)
+        rows = _rows(scratch)
+    result = {
+        "run": trained.run.path.name,
+        "step": trained.step,
+        "against": request.baseline_name,
+        "data": loaded.config.data.train,
+        "environment": loaded.config.model_dump(mode="json")["environment"],
+        "samples": options.samples,
+        "temperature": None if request.measure == "loss" else request.temperature,
+        "seed": loaded.config.train.seed,
+        "engine": "vllm" if job.plan.backend == "verl" else "torch",
+        "device": job.plan.gpu.name if job.plan.gpu else job.plan["device"],
+        "created": now(),
+    } | compare(rows, request.measure, options.pass_mark)
+    with suppress(OSError):  # The run may be someone else's.
+        keep_evaluation(trained.run, result, checksum)
+    return result
+
+
+def _launch(loaded: LoadedConfig, scratch: Path) -> Launch:
+    machine, uses_verl = choose_machine(loaded, will_train=True)
+    backend = "verl" if uses_verl else "embedded"
+    training = backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)
+    command = [*python_module("flash.evaluation.child"), str(job_file(scratch)), backend]
+    return Launch(command, training.environment)
+
+
+def _plan(loaded: LoadedConfig, scratch: Path) -> PlannedRun:
+    with trial_pools(loaded) as pools:
+        planned = plan_run(loaded, scratch, will_train=True)
+        check_pools(pools, loaded, planned.inputs)
+    return planned
+
+
+def _held_out(
+    request: Request, planned: PlannedRun, scratch: Path
+) -> tuple[ExampleStore, list[str]]:
+    config, inputs = request.config, planned.inputs
+    assert inputs.data and inputs.chat
+    source = (inputs.data.eval or inputs.data.train).examples
+    if config.data.eval is not None:
+        return source.subset("held", range(len(source))[: config.eval.max_rows]), []
+    # Which rows a share comes to depends on which the run dropped, so it is read as the run did.
+    (scratch / "as-trained").mkdir()
+    as_trained = request.as_trained(planned.loaded.config.data.train)
+    data = prepare_data(as_trained, inputs.chat, scratch / "as-trained", request.trained.algorithm)
+    assert data.eval
+    places = {example.place for example in data.eval.examples}
+    held = source.subset("held", (n for n, example in enumerate(source) if example.place in places))
+    if not len(held):
+        raise InputError("Every held-out row was dropped. Raise the limit on its length.")
+    earlier = request.trained.fingerprints().get("data.train") or {}
+    if earlier.get("content") in (None, data.train.measures.rows_checksum):
+        return held, []
+    return held, ["data.train has changed, so the run may have trained on rows held out now."]
+
+
+def _rows(scratch: Path) -> list[Record]:
+    before, after = (Follower(results_file(scratch, side)).read() for side in SIDES)
+    return [
+        {"row": b["row"], "prompt": b["prompt"], "baseline": b["samples"], "adapter": a["samples"]}
+        for b, a in zip(before, after, strict=True)
+    ]

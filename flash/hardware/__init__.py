@@ -1,0 +1,1 @@
+"""This machine: its cards, driver, memory, processes and locks."""

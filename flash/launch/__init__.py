@@ -1,0 +1,1 @@
+"""Measures, plans and starts a run, here or elsewhere, and resumes it."""

@@ -1,0 +1,64 @@
+"""The base model under an adapter, read as training read it, short of loading its weights."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flash.config.schema import LoraConfig
+from flash.data.chat import Chat
+from flash.errors import InputError, KeyRefused
+from flash.launch.trained import Trained
+from flash.models.adapter_spec import AdapterSpec
+from flash.models.facts import ModelShape
+from flash.models.files import commit_of, fetch_weights
+from flash.models.revisions import other_commit_warnings
+from flash.models.tokenizer import end_tokens, load_chat, stop_tokens, usable_vocabulary
+from flash.runs.checkpoints import copy_adapter
+
+# What `Chat` gives a model without a template, for the programs that need one.
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}{% if message['role'] == 'assistant' %}"
+    "{{ message['content'] }}{{ eos_token }}{% else %}"
+    "{% if not loop.first %}{{ '\\n\\n' }}{% endif %}{{ message['content'] }}"
+    "{% endif %}{% endfor %}"
+)
+
+
+@dataclass(frozen=True)
+class Base:
+    folder: Path
+    shape: ModelShape
+    adapter: AdapterSpec
+    """Its `init_from` is a copy, since a run in progress prunes its checkpoints."""
+    chat: Chat
+    vocab_size: int
+    end_tokens: list[int]
+    warnings: list[str]
+
+    @property
+    def missing_template(self) -> str | None:
+        """A template that writes prompts as training did, if the model has none."""
+        if self.chat.has_template:
+            return None
+        has_start = self.chat.encode(["a"])[0][0] == self.chat.tokenizer.bos_token_id
+        return "{{ bos_token }}" * has_start + _PLAIN_TEMPLATE
+
+
+def read_base(trained: Trained, scratch: Path) -> Base:
+    config = trained.config
+    copy_adapter(trained.adapter, copy := scratch / "adapter")
+    folder = fetch_weights(config.model, config.revision)
+    # These import torch, which a wrong model name need not wait for.
+    from flash.models.lora import resolve_adapter
+    from flash.models.shape import build_skeleton, read_shape
+
+    skeleton, chat = build_skeleton(folder, config.trust_remote_code), load_chat(folder, config)
+    shape = read_shape(skeleton, Path(config.model).name)
+    try:
+        adapter = resolve_adapter(skeleton, LoraConfig(init_from=str(copy)))
+        ends = end_tokens(folder, chat) + stop_tokens(chat, config.rollout.stop)
+    except KeyRefused as refusal:
+        raise InputError(str(refusal).replace(str(copy), str(trained.adapter))) from None
+    vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
+    adapter = replace(adapter, base_revision=commit_of(config.model, folder))
+    warnings = other_commit_warnings(adapter, config.model) + trained.warnings(folder)
+    return Base(folder, shape, adapter, chat, vocab_size, ends, warnings)

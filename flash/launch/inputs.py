@@ -1,0 +1,193 @@
+"""Reads and measures everything a run is made from, short of the model's weights."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flash.config.load import LoadedConfig
+from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of, token_limit
+from flash.config.schema import Algorithm, RunConfig
+from flash.data.chat import Chat
+from flash.data.order import steps_per_epoch
+from flash.data.prepare import PreparedData, prepare_data
+from flash.environments.episodes.spec import episode_spec
+from flash.environments.pool import RewardPool
+from flash.errors import KeyRefused
+from flash.launch.teacher import check_pairing, read_teacher
+from flash.models.adapter_spec import AdapterSpec
+from flash.models.facts import ModelShape
+from flash.models.files import commit_of, has_weights, locate_model
+from flash.models.revisions import other_commit_warnings
+from flash.models.tokenizer import (
+    end_tokens,
+    has_tokenizer,
+    load_chat,
+    stop_tokens,
+    unread_template_kwargs,
+    usable_vocabulary,
+)
+from flash.plan.facts import Workload
+from flash.plan.refusals import check_workload
+from flash.plan.settings import relevant_pins
+from flash.runs.directory import RunDirectory
+from flash.runs.job import TeacherSpec
+from flash.runs.setup import read_plan
+
+# Ray's sockets live in the scratch folder, and a socket's path holds about 100 bytes.
+LONGEST_TEMP_FOLDER = 16
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model_folder: Path
+    shape: ModelShape
+    adapter: AdapterSpec
+    teacher: TeacherSpec | None
+    workload: Workload
+    steps: int
+    vocab_size: int
+    end_tokens: list[int]
+    chat: Chat | None
+    data: PreparedData | None
+    """Both are None only when planning for a model that came without its tokenizer."""
+    warnings: list[str]
+
+    def pinned(self, config: RunConfig) -> RunConfig:
+        """The config with the commits that were read, in place of branches that may move."""
+        teacher = config.teacher
+        if self.teacher:
+            teacher = teacher.model_copy(update={"revision": self.teacher.revision})
+        return config.model_copy(
+            update={"revision": self.adapter.base_revision, "teacher": teacher}
+        )
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="flash-", dir=parent, ignore_cleanup_errors=True) as f:
+        yield Path(f)
+
+
+@contextmanager
+def placed_refusals(loaded: LoadedConfig) -> Iterator[None]:
+    """Adds the file and line to a refusal that names a key."""
+    try:
+        yield
+    except KeyRefused as refusal:
+        raise loaded.origins.refuse(refusal.key, str(refusal)) from None
+
+
+def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> Inputs:
+    with placed_refusals(loaded):
+        return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run)
+
+
+def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
+    folder = locate_model(config.model, revision=config.revision)
+    commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
+    # These import torch, which a wrong model name need not wait for.
+    from flash.models.lora import other_base_warnings, resolve_adapter
+    from flash.models.shape import build_skeleton, read_image_shape, read_shape
+
+    skeleton = build_skeleton(folder, config.trust_remote_code)
+    shape = read_shape(skeleton, Path(config.model).name)
+    adapter = resolve_adapter(skeleton, config.lora, _resumed_targets(config))
+    adapter = replace(adapter, base_revision=commit)
+    if adapter.vllm_problem:
+        warnings.append(f"{adapter.vllm_problem} To use vLLM, run 'flash export --merge' first.")
+    warnings += other_base_warnings(adapter, config.model)
+    warnings += other_commit_warnings(adapter, config.model)
+    if will_run and Path(config.model).is_absolute() and not has_weights(folder):
+        warnings.append(f"{folder} has no weights, which training will need.")
+    teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
+    chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
+    longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
+    episodes = episode_spec(algorithm, config)
+    if will_run or has_tokenizer(folder):
+        chat = load_chat(folder, config)
+        vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
+        ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
+        data = prepare_data(
+            config, chat, scratch, algorithm, bool(episodes and episodes.environment)
+        )
+        longest = max(split.measures.longest for split in data.splits)
+        warnings += data.warnings + unread_template_kwargs(chat, config)
+    else:
+        warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
+    if episodes:
+        longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
+    elif algorithm != "sft" and (idle := episode_keys(config)):
+        warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
+    short = shape.short_context
+    if algorithm != "sft" and short and token_limit(algorithm, config) > short:
+        # The limits choose the rotary frequencies, so that no later command's data changes them.
+        longest = max(longest, short + 1 - rollout.max_completion_tokens)
+    if algorithm == "sft":
+        sizes = (config.train.batch_size, 1, longest, 0)
+    else:
+        sizes = (
+            rollout.prompts_per_step,
+            rollout.group_size,
+            longest,
+            rollout.max_completion_tokens,
+        )
+    workload = Workload(
+        *sizes,
+        adapter.rank,
+        adapter.parameters,
+        teacher=teacher.shape if teacher else None,
+        needs_distributions=needs_distributions(algorithm, config),
+        mean_prompt_tokens=data.train.measures.tokens // data.train.measures.rows if data else None,
+    )
+    if data and (image := data.largest_image):
+        shape = read_image_shape(skeleton, shape.name)
+        workload = replace(
+            workload,
+            has_images=True,
+            images_per_prompt=max(split.measures.most_images for split in data.splits),
+            image_tokens=len(image.expansion.tokens),
+        )
+    check_workload(shape, workload, relevant_pins(config.engine, workload.generates))
+    if teacher and their_chat and chat and data:
+        translator = teacher.translator(chat, ends, their_chat)
+        (example,) = data.train.examples.take([0])
+        warnings += check_pairing(config, translator, teacher, example, workload.sequence_tokens)
+    steps = _steps(config, workload, data)
+    return Inputs(
+        folder, shape, adapter, teacher, workload, steps, vocab_size, ends, chat, data, warnings
+    )
+
+
+def _resumed_targets(config: RunConfig) -> list[str]:
+    """Only a resume has an output that holds a plan."""
+    plan = read_plan(RunDirectory(Path(config.output))) if config.output else {}
+    return list(plan.get("adapter", {}).get("targets", []))
+
+
+def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:
+    """One worker, for trying the reward before a run."""
+    spec = reward_of(loaded.algorithm, loaded.config)
+    return RewardPool(spec, 1, loaded.config.reward.timeout_seconds) if spec else nullcontext()
+
+
+def check_reward(rewards: RewardPool, data: PreparedData) -> None:
+    for split in data.splits:
+        rewards.check_columns(split.measures.columns)
+
+
+def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> int:
+    train, rows = config.train, data.train.measures.rows if data else workload.prompts_per_step
+    # SFT trains on every row, so its last step of an epoch may be short.
+    per_epoch = steps_per_epoch(
+        rows, workload.prompts_per_step, keep_partial=not workload.generates
+    )
+    steps = train.steps or train.epochs * per_epoch
+    if data and train.warmup_steps > steps:
+        raise KeyRefused(
+            "train.warmup_steps",
+            f"a warm-up of {train.warmup_steps} steps outlasts the run's {steps}. Lower it.",
+        )
+    return steps

@@ -1,0 +1,152 @@
+"""Plans a run again after it ran out of memory, changing only how the work is divided."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from flash.backends.verl.mirrors import MIRRORS
+from flash.backends.verl.overrides import verl_settings
+from flash.backends.verl.raw_overrides import RawOverrides
+from flash.config.schema import EngineConfig
+from flash.errors import InputError
+from flash.hardware.facts import Machine
+from flash.launch.planning import PlannedRun
+from flash.plan.embedded import plan_embedded
+from flash.plan.settings import Plan
+from flash.plan.verl import plan_verl
+from flash.runs.jsonl import Record
+
+NUMBER_FORMATS = ("dtype", "kv_cache_dtype", "device")
+"""They decide the numbers that a run computes, so they stay as they are."""
+_SIZES = ("micro_batch_tokens", "max_num_seqs", "kv_cache_memory_bytes", "gpu_memory_utilization")
+_SMALLER_MACHINES = (0.75, 0.9)
+
+Pins = dict[str, Any]
+
+
+def more_cautious(
+    planned: PlannedRun, machine: Machine, only_the_update: bool = False, host_memory: bool = False
+) -> PlannedRun | None:
+    """A plan for the machine as it is now that needs less memory, if there is one.
+
+    `only_the_update` spares generation, which is most of a step, where the update can give way.
+    """
+    old = planned.plan
+    kept = {name: old[name] for name in NUMBER_FORMATS if name in old.settings}
+    pins = planned.loaded.config.engine.model_dump() | dict.fromkeys(_SIZES) | kept
+    if host_memory and old.gpu:
+        options = _for_the_host(planned, machine)
+    else:
+        options = _for_the_device(planned, machine, pins, only_the_update)
+    for tried_machine, tried_pins in options:
+        plan = _plan(planned, tried_machine, tried_pins)
+        if plan and (_frees_host(old, plan) if host_memory and old.gpu else _is_smaller(old, plan)):
+            # Pinned, so that config.yaml leads a later resume to the same plan.
+            derived = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
+            moved = changes(old.as_json(), plan.as_json()).keys() - derived
+            moved &= EngineConfig.model_fields.keys() & plan.settings.keys()
+            return _with_plan(planned, machine, plan, tried_pins | {n: plan[n] for n in moved})
+    return None
+
+
+def changes(old: Record, new: Record) -> dict[str, Record]:
+    """The settings that differ between two plans, as plan.json holds them."""
+    before, after = old.get("settings", {}), new["settings"]
+    return {
+        name: {"from": before[name]["value"], "to": setting["value"]}
+        for name, setting in after.items()
+        if name in before and before[name]["value"] != setting["value"]
+    }
+
+
+def _for_the_device(
+    planned: PlannedRun, machine: Machine, pins: Pins, only_the_update: bool
+) -> Iterator[tuple[Machine, Pins]]:
+    old, load = planned.plan, planned.inputs.workload
+    pins = pins | {"gradient_checkpointing": True}
+    # Another process may have taken so much that half is still more than fits.
+    roomiest = _plan(planned, machine, pins) or old
+    tokens = min(old["micro_batch_tokens"] // 2, roomiest["micro_batch_tokens"])
+    update = {"micro_batch_tokens": max(load.sequence_tokens, tokens)}
+    if not load.generates:
+        yield machine, pins | update
+    else:
+        if only_the_update:
+            yield machine, pins | update | {"max_num_seqs": old["max_num_seqs"]}
+        slots = min(
+            min(old["max_num_seqs"], load.sequences_per_step) // 2, roomiest["max_num_seqs"]
+        )
+        update |= {"max_num_seqs": max(1, slots)}
+        if planned.loaded.config.engine.gradient_checkpointing and "engine_mode" in old.settings:
+            # Recomputing was not enough, so the engine and the update take turns.
+            yield machine, pins | update | {"engine_mode": "sleep"}
+        yield machine, pins | update
+    # Whatever else the planner can give up, it does when it is told of less room.
+    free = dict.fromkeys(("engine_mode", "offload_trainer", "shard_trainer"))
+    for share in _SMALLER_MACHINES:
+        yield _with_room(machine, old, int(share * old.memory.peak)), pins | free
+    yield machine, pins | free
+
+
+def _for_the_host(planned: PlannedRun, machine: Machine) -> Iterator[tuple[Machine, Pins]]:
+    """Sleeping and offloading move weights to the host, and each reward worker is a process."""
+    old = planned.plan
+    pins = planned.loaded.config.engine.model_dump()
+    pins |= {name: old[name] for name in NUMBER_FORMATS if name in old.settings}
+    if workers := old.settings.get("agent_loop_workers"):
+        sequences = planned.inputs.workload.sequences_per_step
+        fewer = (n for n in range(1, workers.value // 2 + 1) if sequences % n == 0)
+        pins["agent_loop_workers"] = max(fewer, default=1)
+    if "engine_mode" in old.settings and old["engine_mode"] == "sleep":
+        resident = {"engine_mode": "resident", "offload_trainer": False}
+        yield machine, pins | dict.fromkeys(_SIZES) | resident
+    yield machine, pins
+
+
+def _is_smaller(old: Plan, new: Plan) -> bool:
+    if new.memory.peak != old.memory.peak:
+        return new.memory.peak < old.memory.peak
+    return sum(new.memory.parts.values()) < sum(old.memory.parts.values())
+
+
+def _frees_host(old: Plan, new: Plan) -> bool:
+    changed = changes(old.as_json(), new.as_json())
+    if changed.get("engine_mode", {}).get("to") == "sleep":
+        return False
+    return bool(changed.keys() & {"engine_mode", "agent_loop_workers"})
+
+
+def _with_room(machine: Machine, old: Plan, room: int) -> Machine:
+    if old.gpu is None or machine.gpu is None:
+        return replace(machine, memory_bytes=min(machine.memory_bytes, room))
+    used = max(machine.gpu.used_bytes, old.gpu.used_bytes + old.memory.budget - room)
+    return replace(machine, gpu=replace(machine.gpu, used_bytes=used))
+
+
+def _plan(planned: PlannedRun, machine: Machine, pins: Pins) -> Plan | None:
+    planner = plan_verl if planned.plan.backend == "verl" else plan_embedded
+    try:
+        return planner(planned.inputs.shape, planned.inputs.workload, machine, EngineConfig(**pins))
+    except InputError:
+        return None
+
+
+def _with_plan(planned: PlannedRun, machine: Machine, plan: Plan, pins: Pins) -> PlannedRun:
+    loaded, inputs, mirrors = planned.loaded, planned.inputs, MIRRORS[planned.loaded.algorithm]
+
+    def pins_the_engine(raw: str) -> bool:
+        mirror = mirrors.get(raw.partition("=")[0].strip("+ "))
+        return mirror is not None and mirror.flash_key.startswith("engine.")
+
+    # Those are among the pins already, and being applied last would undo the new plan.
+    raws = [raw for raw in loaded.config.verl_overrides if not pins_the_engine(raw)]
+    config = loaded.config.model_copy(
+        update={"engine": EngineConfig(**pins), "verl_overrides": raws}
+    )
+    loaded, overrides = replace(loaded, config=config), []
+    if plan.backend == "verl":
+        settings = verl_settings(
+            loaded.algorithm, config, plan, inputs.model_folder, inputs.adapter, inputs.steps
+        )
+        overrides = RawOverrides(loaded).after(settings)
+    return replace(planned, loaded=loaded, machine=machine, plan=plan, overrides=overrides)

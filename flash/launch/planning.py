@@ -1,0 +1,189 @@
+"""Chooses the backend and the machine to plan for, and makes the plan."""
+
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from flash.backends.verl.overrides import verl_settings
+from flash.backends.verl.raw_overrides import RawOverrides
+from flash.config.load import LoadedConfig
+from flash.errors import InputError, count
+from flash.hardware.facts import Machine
+from flash.hardware.gpus import Gpu, find_gpu
+from flash.hardware.machine import local_gpus, this_machine
+from flash.hardware.requirements import Finding, Use, gpu_findings, refuse_problems
+from flash.launch.inputs import Inputs, placed_refusals, read_inputs
+from flash.plan.embedded import plan_embedded
+from flash.plan.settings import Plan
+from flash.plan.support import check_vllm_support
+from flash.plan.verl import plan_verl
+from flash.remote.hosting import host_folder
+
+_RENTAL_KEYS = ("image", "infra", "spot", "max_cost")
+_CARD_TOPICS = ("gpu", "backend")
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    loaded: LoadedConfig
+    inputs: Inputs
+    machine: Machine
+    plan: Plan
+    overrides: list[str]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        inputs = self.inputs
+        return {
+            "algorithm": self.loaded.algorithm,
+            "steps": inputs.steps,
+            **self.plan.as_json(),
+            "nodes": self.machine.nodes,
+            "overrides": self.overrides,
+            "data": inputs.data.as_json() if inputs.data else None,
+            "model": vars(inputs.shape),
+            "workload": asdict(inputs.workload),
+            "teacher": vars(inputs.workload.teacher) if inputs.workload.teacher else None,
+            "adapter": vars(inputs.adapter),
+            "warnings": self.warnings,
+        }
+
+
+def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+    raw = RawOverrides(loaded)
+    machine, uses_verl, findings = _examined_machine(loaded, will_train)
+    if uses_verl and loaded.config.verl_overrides:
+        loaded = raw.mirrored_config()
+        machine, _, findings = _examined_machine(loaded, will_train)
+    planned = plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
+    planned.warnings.extend(finding.detail for finding in findings)
+    return planned
+
+
+def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
+    config, raw = loaded.config, RawOverrides(loaded)
+    with placed_refusals(loaded):
+        planner = plan_verl if uses_verl else plan_embedded
+        plan = planner(inputs.shape, inputs.workload, machine, config.engine)
+    if uses_verl and inputs.workload.generates:
+        check_vllm_support(inputs.shape, inputs.adapter.vllm_problem, plan["merge_adapter"])
+    pinned = config.engine.model_dump(exclude_none=True)
+    unused = [f"engine.{name}" for name in pinned if name not in plan.settings]
+    overrides = []
+    if uses_verl:
+        settings = verl_settings(
+            loaded.algorithm, config, plan, inputs.model_folder, inputs.adapter, inputs.steps
+        )
+        overrides = raw.after(settings)
+    elif config.verl_overrides:
+        unused.append("verl_overrides")
+    if config.worker.place != "skypilot":
+        unused += [f"worker.{name}" for name in _RENTAL_KEYS if getattr(config.worker, name)]
+    warnings = inputs.warnings + raw.warnings
+    if unused:
+        warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
+    return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
+
+
+def choose_machine(
+    loaded: LoadedConfig, will_train: bool, serves: bool = False
+) -> tuple[Machine, bool]:
+    """The machine to plan for, and whether the backend is verl.
+
+    `serves` says that an engine will generate, even for a run of SFT.
+    """
+    machine, uses_verl, _ = _examined_machine(loaded, will_train, serves)
+    return machine, uses_verl
+
+
+def machine_findings(loaded: LoadedConfig, here: Machine, serves: bool = False) -> list[Finding]:
+    """What is wrong with this machine, for this run."""
+    worker, use = loaded.config.worker, _use(loaded, serves)
+    if loaded.config.engine.device == "cpu" and (use == "torch" or here.gpu is None):
+        return []
+    several = local_gpus()[: worker.gpus] if worker.gpus > 1 else []
+    return gpu_findings(several or ([here.gpu] if here.gpu else []), use)
+
+
+def _use(loaded: LoadedConfig, serves: bool) -> Use:
+    if loaded.config.worker.backend == "embedded":
+        return "torch"
+    return "trainer" if loaded.algorithm == "sft" and not serves else "vllm"
+
+
+def _examined_machine(
+    loaded: LoadedConfig, will_train: bool, serves: bool = False
+) -> tuple[Machine, bool, list[Finding]]:
+    worker, refuse = loaded.config.worker, loaded.origins.refuse
+    here = this_machine(worker.gpus)
+    is_this_card = here.gpu and here.gpu.name == worker.gpu and here.nodes == worker.nodes
+    if will_train and worker.place != "local":
+        _check_hosted(loaded, here)
+    named = None if is_this_card else named_gpu(loaded)
+    if named and not will_train:
+        return machine_of(named, loaded), True, []
+    findings = machine_findings(loaded, here, serves)
+    # A plan holds once the driver or the compiler is mended, but not without a card that works.
+    refuse_problems([f for f in findings if will_train or f.topic in _CARD_TOPICS or not here.gpu])
+    if named and (here.gpu is None or here.gpu.key != named.key):
+        raise refuse(
+            "worker.gpu",
+            f"worker.gpu is {named.name}, but this machine has "
+            f"{here.gpu.name if here.gpu else 'no NVIDIA GPU'}. Run Flash on that card's "
+            "machine, or set worker.gpu=null to train here.",
+        )
+    if worker.nodes > here.nodes:
+        raise refuse(
+            "worker.nodes",
+            f"worker.nodes is {worker.nodes}, which takes a Ray cluster. Set worker.address, or "
+            "plan for one with 'flash plan --gpu NAME'.",
+        )
+    if worker.gpus > max(1, here.gpus // here.nodes):
+        raise refuse(
+            "worker.gpus",
+            f"worker.gpus is {worker.gpus}, but this machine has {count(here.gpus, 'NVIDIA GPU')}. "
+            "Lower it, or plan for another machine with 'flash plan --gpu NAME'.",
+        )
+    if worker.backend == "verl" and here.gpu is None:
+        raise refuse(
+            "worker.backend",
+            "verl needs an NVIDIA GPU, and this machine has none. Set worker.backend=embedded, "
+            "or plan for another machine with 'flash plan --gpu NAME'.",
+        )
+    uses_verl = worker.backend != "embedded" and here.gpu is not None
+    if uses_verl and will_train and not (find_spec("verl") and find_spec("vllm")):
+        raise InputError(
+            "This machine has an NVIDIA GPU, but verl and vLLM are not installed. Run "
+            "pip install '.[gpu]' in Flash's folder, or set worker.backend=embedded."
+        )
+    return here, uses_verl, findings
+
+
+def named_gpu(loaded: LoadedConfig) -> Gpu | None:
+    try:
+        return find_gpu(name) if (name := loaded.config.worker.named_gpu) else None
+    except InputError as error:
+        raise loaded.origins.refuse("worker.gpu", str(error)) from None
+
+
+def machine_of(gpu: Gpu | None, loaded: LoadedConfig) -> Machine:
+    """A machine elsewhere, of which only the card is known."""
+    worker = loaded.config.worker
+    return Machine(gpu, worker.gpus * worker.nodes, nodes=worker.nodes)
+
+
+def _check_hosted(loaded: LoadedConfig, here: Machine) -> None:
+    worker = loaded.config.worker
+    if host_folder() is None:
+        raise loaded.origins.refuse(
+            "worker.kind",
+            f"this run is meant for a {worker.place} worker. Start it with 'flash train', or set "
+            "worker.kind=local.",
+        )
+    if here.gpu is None and worker.backend != "embedded":
+        refuse_problems(machine_findings(loaded, here))
+        raise InputError(
+            "nvidia-smi finds no GPU on the worker. Check its driver, and that its container is "
+            "given the GPUs, or set worker.backend=embedded."
+        )

@@ -1,0 +1,130 @@
+"""Goes on with a run that was stopped, killed or has finished."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from flash.config.documents import read_document
+from flash.config.load import LoadedConfig, load_config
+from flash.errors import InputError
+from flash.hardware.packages import installed_versions
+from flash.launch.oom_replan import changes
+from flash.launch.planning import PlannedRun
+from flash.launch.recorded_inputs import RecordedInputs
+from flash.launch.records import INPUTS_FILE, dotted, fingerprints, model_record, write_setup
+from flash.launch.recovery import Recovery
+from flash.redact import MARK
+from flash.runs.catalog import summarize
+from flash.runs.checkpoints import damage, newest_whole, set_aside
+from flash.runs.directory import RunDirectory
+from flash.runs.held_out import HeldOut
+from flash.runs.job import Job
+from flash.runs.rewind import rewind
+from flash.supervision.supervisor import Observer
+
+
+class Resumption:
+    """Its caller owns the run. Nothing in the directory changes until every check has passed."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        step: int | None,
+        assignments: Sequence[str],
+        config_file: Path | None = None,
+    ) -> None:
+        """`config_file` takes the place of the run's own."""
+        self._run, self._summary, self._earlier = run, summarize(run), RecordedInputs(run)
+        self._has_succeeded = self._summary["state"] == "succeeded" and run.adapter.is_dir()
+        if step is not None and (problem := damage(run.checkpoint(step))):
+            raise InputError(
+                f"{run.checkpoint(step)}: is damaged: {problem}. Name the run alone, and Flash "
+                "takes its newest whole checkpoint."
+            )
+        self._is_told_the_step = step is not None
+        self.step = newest_whole(run)[0] if step is None else step
+        loaded = self._load(assignments, config_file or run.config_file)
+        self._earlier.check_config(loaded)
+        self.loaded = self._earlier.at_its_commits(loaded)
+        self._warnings: list[str] = []
+
+    def is_finished(self, steps: int | None = None) -> bool:
+        """Whether nothing is left to do. Without the planned `steps`, whether that is certain."""
+        if not self._has_succeeded or self._is_told_the_step:
+            return False
+        has_reached_its_end = (steps or self.loaded.config.train.steps) == self._summary["step"]
+        return has_reached_its_end or self._is_out_of_patience()
+
+    def to_extend(self) -> str:
+        """The values with which a finished run would go on."""
+        step, words = self._summary["step"], []
+        if step >= self._summary["steps"]:
+            words.append(f"train.steps={2 * step}")
+        if self._is_out_of_patience():
+            words.append("train.early_stop_patience=null")
+        return " ".join(words)
+
+    def check(self, job: Job, planned: PlannedRun) -> None:
+        self._warnings = self._earlier.check_inputs(job, planned)
+        if job.steps < self.step:
+            raise InputError(
+                f"The run is at step {self.step}, past the {job.steps} asked for. Raise "
+                "train.steps, or name an earlier checkpoint as RUN/step-N."
+            )
+        schedule = job.config.train.schedule
+        if job.steps != self._summary["steps"] and schedule != "constant" and self.step:
+            self._warnings.append(
+                f"The {schedule} schedule now spans {job.steps} steps instead of "
+                f"{self._summary['steps']}, so the learning rate jumps after step {self.step}."
+            )
+
+    def execute(self, job: Job, planned: PlannedRun, observe: Observer) -> None:
+        """Leaves the run succeeded, or raises after marking it failed or cancelled."""
+        run, warnings = self._run, self._warnings
+        try:
+            run.log_file.parent.mkdir(exist_ok=True)
+            run.ticket_file.unlink(missing_ok=True)  # It goes on here now.
+            if run.adapter.is_dir():
+                step = self._summary.get("adapter_step") or self._summary["step"]
+                kept = set_aside(run.adapter, f"adapter-step-{step}")
+                warnings.append(f"The adapter so far is kept as {kept.name}.")
+            write_setup(job, planned)
+            run.write_json(INPUTS_FILE, fingerprints(job))
+            changed = changes(self._earlier.plan, planned.plan.as_json())
+            fields = {"steps": job.steps, "backend": job.plan.backend}
+            fields |= model_record(job.algorithm, job.config)
+            attempt = {"from_step": self.step, "changes": changed}
+            run.begin_attempt(attempt, **fields, versions=installed_versions())
+            warnings += rewind(run, self.step)[1]
+        except OSError as error:
+            raise InputError(
+                f"{run.path}: cannot be written ({error.strerror}). Mend that, and resume again."
+            ) from None
+        job = replace(job, start_step=self.step)
+        Recovery(job, planned, observe).run(warnings)
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self.loaded.config.train.early_stop_patience
+        held_out = HeldOut(self.loaded.algorithm, self._run.metrics())
+        return patience is not None and held_out.since_best >= patience
+
+    def _load(self, assignments: Sequence[str], config_file: Path) -> LoadedConfig:
+        run, written = self._run, dotted(read_document(config_file).values)
+        given = {assignment.partition("=")[0] for assignment in assignments}
+        own = {"output": str(run.path)}
+        if run.start_adapter.is_dir():
+            own["lora.init_from"] = str(run.start_adapter)
+        if fixed := given & own.keys():
+            raise InputError(f"A resume cannot set {min(fixed)}. For that, start a new run.")
+        for key, value in written.items():
+            if MARK in str(value) and not given & {key, key.partition(".")[0]}:
+                raise InputError(
+                    f"{key} held a secret, which Flash did not write down. Give it again, in "
+                    f"{run.config_file} (from which it will be removed) or as {key}=..."
+                )
+        if "train.keep_checkpoints" not in written.keys() | given:
+            own["train.keep_checkpoints"] = "0"  # As the release that started the run did.
+        if "data.ignore_image_column" not in written.keys() | given:
+            own["data.ignore_image_column"] = "true"  # Likewise.
+        assignments = [*assignments, *(f"{key}={value}" for key, value in own.items())]
+        return load_config(self._summary["algorithm"], config_file, assignments)

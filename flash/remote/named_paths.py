@@ -1,0 +1,55 @@
+"""The files and folders that a config names, and the same config once they are on a worker."""
+
+import os
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from flash.config.paths import reward_files, split_environment
+from flash.config.schema import RunConfig
+from flash.remote.hosting import shipped
+
+_PLAIN_KEYS = ("model", "data.train", "data.eval", "lora.init_from", "teacher.tokenizer")
+
+
+def named_paths(config: RunConfig) -> list[tuple[str, str]]:
+    """Each with its key. What is on the Hub, behind a URL or built in is not among them."""
+    named = [(key, attrgetter(key)(config) or "") for key in _PLAIN_KEYS]
+    if not config.teacher.url:  # Otherwise it is the name that the model is served under.
+        named.append(("teacher.model", config.teacher.model or ""))
+    named += [("environment", str(file)) for file in reward_files(config)]
+    named += [("tools.functions", split_environment(one)[0]) for one in config.tools.functions]
+    named += [("tools.mcp", file) for server in config.tools.mcp for file in _files_in(server)]
+    return [(key, path) for key, path in named if Path(path).is_absolute()]
+
+
+def relocated(key: str, value: Any, paths: Collection[str], folder: Path) -> Any:
+    """A key's value, with each of `paths` replaced by its copy in the worker's folder."""
+    if isinstance(value, dict):
+        return {name: relocated(key, item, paths, folder) for name, item in value.items()}
+    if isinstance(value, list):
+        return [relocated(key, item, paths, folder) for item in value]
+    if not isinstance(value, str) or key.startswith("worker."):
+        return value
+    if value in paths or split_environment(value)[0] in paths:
+        return str(shipped(folder, value))
+    if key == "tools.mcp" and set(_words(value)) & set(paths):
+        return shlex.join(relocated("", word, paths, folder) for word in _words(value))
+    return value
+
+
+def _files_in(server: str) -> Iterator[str]:
+    words = [server] if os.path.isfile(server) else _words(server)  # noqa: PTH113 (never raises)
+    for word in words:
+        # An installed program is for the worker to have.
+        if os.path.isfile(word) and Path(word).parent.name != "bin":  # noqa: PTH113
+            yield word
+
+
+def _words(command: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(command)
+    return []

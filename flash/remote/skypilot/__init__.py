@@ -1,0 +1,1 @@
+"""A rented GPU, through SkyPilot's managed jobs."""

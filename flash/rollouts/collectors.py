@@ -1,0 +1,29 @@
+"""Chooses how a run collects its rollouts, and starts the processes that score them."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from flash.data.chat import Chat
+from flash.engines.interface import Sampler
+from flash.environments.pools import Pools, start_pools
+from flash.rollouts.batch_collector import BatchCollector
+from flash.rollouts.episode_collector import EpisodeCollector
+from flash.runs.heartbeat import Heartbeat
+from flash.runs.job import Job
+
+
+def open_pools(job: Job) -> AbstractContextManager[Pools]:
+    """A plan for SFT has no workers, and SFT no pools."""
+    workers = 0 if job.algorithm == "sft" else job.plan["agent_loop_workers"]
+    return start_pools(job.algorithm, job.config, workers, redacts_output=False)
+
+
+def open_collector(
+    job: Job, backend: Sampler, chat: Chat, pools: Pools
+) -> AbstractContextManager[BatchCollector | EpisodeCollector]:
+    """Single turns in step with training go in whole batches, which is faster and repeatable."""
+    limits, heartbeat = job.config.rollout, Heartbeat(job.run)
+    if pools.environments or limits.run_ahead:
+        return EpisodeCollector(
+            backend, chat, job.end_tokens, limits, pools.environments, pools.rewards, heartbeat
+        )
+    return nullcontext(BatchCollector(backend, chat, pools.rewards, limits.max_retries, heartbeat))

@@ -1,0 +1,125 @@
+"""Plays groups of episodes, each at its own pace, and scores them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from flash.config.schema import RolloutConfig
+from flash.data.chat import Chat
+from flash.data.store import Example
+from flash.engines.interface import Generated, Sampling
+from flash.environments.episodes.pool import EpisodePool
+from flash.environments.pool import RewardPool
+from flash.errors import InputError, RunError
+from flash.rollouts.episode import Episode, Generate, Stage
+from flash.rollouts.ledger import Account, nothing_came
+from flash.rollouts.scored import Rollout, Rollouts
+from flash.rollouts.turns import BatchStream, Lost, TurnSampler
+from flash.runs.heartbeat import Heartbeat
+
+T = TypeVar("T")
+Play = Callable[[Example, Sampling], Awaitable[Episode]]
+
+
+class EpisodeCollector:
+    """Does for episodes what BatchCollector does for single turns."""
+
+    def __init__(
+        self,
+        backend: Any,
+        chat: Chat,
+        end_tokens: list[int],
+        limits: RolloutConfig,
+        environments: EpisodePool | None,
+        rewards: RewardPool | None,
+        heartbeat: Heartbeat | None = None,
+    ) -> None:
+        """`backend` is a Sampler. It may also offer a `stream` and an `agent_loop` of its own."""
+        self.rewards, self._environments, self._heartbeat = rewards, environments, heartbeat
+        stream = backend.stream() if hasattr(backend, "stream") else BatchStream(backend)
+        self.turns = TurnSampler(stream, chat, limits.max_retries)
+        stage = Stage(chat, end_tokens, limits, environments)
+        generate: Generate = self.turns.generate
+        self._play: Play = partial(stage.play, generate=generate)
+        if hasattr(backend, "agent_loop"):
+            self._play = backend.agent_loop(stage, generate)
+        self._runner = asyncio.Runner()
+        self._at_once = limits.prompts_per_step * limits.group_size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._runner.close()
+
+    def roll(self, examples: list[Example], group_size: int, sampling: Sampling) -> Rollouts:
+        async def play_all() -> list[list[Rollout]]:
+            places = asyncio.Semaphore(max(1, self._at_once // group_size))
+
+            async def in_turn(example: Example) -> list[Rollout]:
+                async with places:
+                    return await self.play_group(example, group_size, sampling)
+
+            return await asyncio.gather(*map(in_turn, examples))
+
+        started = time.perf_counter()
+        groups = self.run(play_all())
+        return self.collect(groups, group_size, time.perf_counter() - started)
+
+    def run(self, work: Awaitable[T]) -> T:
+        """Episodes that `work` leaves unfinished go on in the next call."""
+        self._beat()
+        try:
+            result = self._runner.get_loop().run_until_complete(self.turns.drive(work))
+        except InputError as error:
+            raise RunError(str(error), "user_code") from None
+        self.turns.pause()
+        return result
+
+    def collect(self, groups: list[list[Rollout]], group_size: int, seconds: float) -> Rollouts:
+        requested, came = len(groups) * group_size, sum(map(len, groups))
+        if not came:
+            raise nothing_came(requested)
+        account = Account(requested, self.turns.retried, missing=requested - came)
+        self.turns.retried = 0
+        pool = self._environments
+        is_scored = bool(self.rewards or (pool and "score" in pool.offer.methods))
+        return Rollouts(groups, is_scored, seconds, 0.0, account)
+
+    async def play_group(self, example: Example, size: int, sampling: Sampling) -> list[Rollout]:
+        played = await asyncio.gather(*(self._play_one(example, sampling) for _ in range(size)))
+        episodes = [episode for episode in played if episode]
+        if self.rewards and self.rewards.wants_groups:
+            await self._score(example, episodes)
+        return list(map(_as_rollout, episodes))
+
+    async def _play_one(self, example: Example, sampling: Sampling) -> Episode | None:
+        with suppress(Lost):
+            episode = await self._play(example, sampling)
+            self._beat()
+            if self.rewards and not self.rewards.wants_groups:
+                await self._score(example, [episode])
+            return episode
+        return None
+
+    async def _score(self, example: Example, episodes: list[Episode]) -> None:
+        assert self.rewards
+        whole = [episode for episode in episodes if episode.ended != "error"]
+        scoring = self.rewards.submit_group(example, [episode.completion for episode in whole])
+        for episode, score in zip(whole, await asyncio.wrap_future(scoring), strict=True):
+            episode.score = score
+        self._beat()
+
+    def _beat(self) -> None:
+        """The user's code is held to its own time limits, however long those are."""
+        if self._heartbeat:
+            pools = (pool for pool in (self._environments, self.rewards) if pool)
+            self._heartbeat.beat("playing episodes", sum(pool.timeout_seconds for pool in pools))
+
+
+def _as_rollout(episode: Episode) -> Rollout:
+    generated, is_cut_off = Generated(episode.tokens, episode.logprobs), episode.ended == "tokens"
+    return Rollout(episode.example, generated, episode.text, is_cut_off, episode.score, episode)

@@ -1,0 +1,84 @@
+"""The rollouts that a step or an evaluation works on, recorded and checked."""
+
+from dataclasses import replace
+
+from flash.data.order import rows_for_step, spare_rows
+from flash.engines.interface import Sampling
+from flash.environments.reward import Progress
+from flash.rollouts.ahead import RunAhead
+from flash.rollouts.batch_collector import BatchCollector
+from flash.rollouts.episode_collector import EpisodeCollector
+from flash.rollouts.scored import Rollouts, is_flat
+from flash.runs import jsonl
+from flash.runs.guards import Guards
+from flash.runs.job import Job
+from flash.runs.jsonl import Record
+
+
+class RolloutFeed:
+    def __init__(
+        self, job: Job, collector: BatchCollector | EpisodeCollector, guards: Guards
+    ) -> None:
+        self._job, self._collector, self._guards = job, collector, guards
+        self._sampling = Sampling.of(job.config.rollout, job.end_tokens)
+        self._replace_flat = job.config.grpo.replace_flat * (job.algorithm == "grpo")
+        self._ahead = None
+        if job.config.rollout.run_ahead and isinstance(collector, EpisodeCollector):
+            self._ahead = RunAhead(job, collector, self._replace_flat)
+
+    def for_step(self, step: int, attempt: int = 1) -> Rollouts:
+        occasion = {"step": step, "split": "train", "attempt": attempt}
+        sampling = self._begin(occasion, self._sampling)
+        if self._ahead:
+            return self._record(occasion, *self._ahead.take(step, sampling))
+        return self._record(occasion, self._roll_step(step, sampling))
+
+    def held_out(self, step: int, attempt: int = 1) -> Rollouts:
+        assert self._job.data.eval
+        occasion = {"step": step, "split": "eval", "attempt": attempt}
+        sampling = replace(self._sampling, temperature=self._job.config.eval.temperature)
+        examples = list(self._job.data.eval.examples)
+        return self._record(
+            occasion, self._collector.roll(examples, 1, self._begin(occasion, sampling))
+        )
+
+    def _begin(self, occasion: Record, sampling: Sampling) -> Sampling:
+        finished = occasion["step"] - (occasion["split"] == "train")
+        if self._collector.rewards:
+            self._collector.rewards.progress = Progress(finished, self._job.steps)
+        if isinstance(self._collector, EpisodeCollector):
+            self._collector.turns.step = finished + 1
+        return sampling.reseeded(self._job.config.train.seed, *occasion.values())
+
+    def _roll_step(self, step: int, sampling: Sampling) -> Rollouts:
+        config, store = self._job.config, self._job.data.train.examples
+        size, seed = config.rollout.group_size, config.train.seed
+        rows = rows_for_step(step, len(store), config.rollout.prompts_per_step, seed)
+        rollouts = self._collector.roll(store.take(rows), size, sampling)
+        spare = spare_rows(step, len(store), rows, self._replace_flat, seed)
+        while spare and rollouts.flat_groups:
+            flat = [n for n, group in enumerate(rollouts.groups) if is_flat(group)][: len(spare)]
+            fresh, spare = store.take(spare[: len(flat)]), spare[len(flat) :]
+            more = self._collector.roll(fresh, size, sampling.reseeded("spare", len(spare)))
+            rollouts = rollouts.with_replacements(flat, more)
+        return rollouts
+
+    def _record(
+        self, occasion: Record, rollouts: Rollouts, draws: list[int] | None = None
+    ) -> Rollouts:
+        def labels(index: int) -> Record:
+            replaced = {"replaced": True} if index >= len(rollouts.groups) else {}
+            return {"group": index, **({"draw": draws[index]} if draws else {}), **replaced}
+
+        jsonl.append(
+            self._job.run.samples_file,
+            (
+                {**occasion, **labels(index), **rollout.as_json()}
+                for index, group in enumerate(rollouts.groups + rollouts.replaced)
+                for rollout in group
+            ),
+        )
+        played = rollouts.played
+        self._guards.check_rollouts(rollouts.account.missing, rollouts.account.requested)
+        self._guards.check_scores([r.score for r in played], [r.example.place for r in played])
+        return rollouts

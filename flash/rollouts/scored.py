@@ -1,0 +1,168 @@
+"""Scored completions and episodes, and what a step reports of them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import sqrt
+from statistics import fmean, stdev
+
+import numpy as np
+
+from flash.data.prompts import message_text
+from flash.data.store import Example
+from flash.engines.interface import Generated
+from flash.environments.reward import Score
+from flash.rollouts.episode import Episode
+from flash.rollouts.ledger import Account
+from flash.runs.jsonl import Record
+from flash.teachers.translation import Signal
+from flash.trainer.interface import TrainSequence
+
+
+@dataclass(frozen=True)
+class Rollout:
+    example: Example
+    generated: Generated
+    text: str
+    truncated: bool
+    score: Score
+    episode: Episode | None = None
+    """Then `generated` holds its replies too."""
+    step: int | None = None
+    """In a run ahead, the step that trains on it."""
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """The places in `generated` of the model's own tokens."""
+        everything = np.arange(len(self.generated.tokens), dtype=np.int32)
+        return everything[np.array(self.episode.mask, bool)] if self.episode else everything
+
+    @property
+    def sampled_logprobs(self) -> np.ndarray:
+        return np.array(self.generated.logprobs)[self.sampled]
+
+    @property
+    def ages(self) -> np.ndarray | None:
+        """In a run ahead, how many updates ago each sampled token was sampled."""
+        return self.step - np.array(self.episode.steps, int) if self.episode and self.step else None
+
+    def as_sequence(
+        self, weight: float, advantage: float, teacher: Signal | None = None
+    ) -> TrainSequence:
+        prompt, ages = self.example.tokens, self.ages
+        return TrainSequence(
+            np.array(prompt + self.generated.tokens, np.int32),
+            len(prompt) + self.sampled,
+            weight,
+            advantage,
+            self.sampled_logprobs.astype(np.float32),
+            teacher,
+            self.example.images,
+            None if ages is None else ages == 0,
+        )
+
+    def as_json(self) -> Record:
+        episode = self.episode
+        return {
+            "row": self.example.place,
+            "prompt": message_text(self.example.messages[-1]),
+            "completion": self.text,
+            "tokens": len(self.sampled),
+            "truncated": self.truncated,
+            "reward": self.score.value,
+            "parts": self.score.parts,
+            "error": self.score.error,
+            **({"notes": self.score.notes} if self.score.notes else {}),
+            **({"images": len(self.example.images)} if self.example.images else {}),
+            **(
+                {"turns": episode.turns, "ended": episode.ended}
+                if episode and episode.turns
+                else {}
+            ),
+        }
+
+
+def is_flat(group: list[Rollout]) -> bool:
+    """Whether it lacks two different rewards, and so teaches nothing."""
+    return len({rollout.score.value for rollout in group} - {None}) < 2
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    groups: list[list[Rollout]]
+    """One for each example. A completion that never came is absent from its group."""
+    is_scored: bool
+    generate_seconds: float
+    score_seconds: float
+    """The wait for rewards after generation. Most are scored during it."""
+    account: Account = field(default_factory=Account)
+    replaced: list[list[Rollout]] = field(default_factory=list)
+    """Flat groups that others took the place of. They are not trained, but count in the metrics."""
+
+    @property
+    def flat(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group]
+
+    @property
+    def played(self) -> list[Rollout]:
+        return [rollout for group in self.groups + self.replaced for rollout in group]
+
+    @property
+    def flat_groups(self) -> int:
+        return sum(map(is_flat, self.groups))
+
+    def with_replacements(self, places: list[int], fresh: "Rollouts") -> "Rollouts":
+        taking_over = dict(zip(places, fresh.groups, strict=True))
+        return Rollouts(
+            [taking_over.get(place, group) for place, group in enumerate(self.groups)],
+            self.is_scored,
+            self.generate_seconds + fresh.generate_seconds,
+            self.score_seconds + fresh.score_seconds,
+            self.account + fresh.account,
+            self.replaced + [self.groups[place] for place in places],
+        )
+
+    def metrics(self) -> Record:
+        rollouts = self.played
+        lengths = [len(rollout.sampled) for rollout in rollouts]
+        return (self._reward_metrics() if self.is_scored else {}) | {
+            "completions": len(rollouts),
+            **{f"rollouts_{name}": number for name, number in vars(self.account).items()},
+            "tokens": sum(lengths),
+            "completion_tokens": fmean(lengths),
+            "truncated": fmean(rollout.truncated for rollout in rollouts),
+            **self._episode_metrics(),
+            "generate_seconds": self.generate_seconds,
+            "score_seconds": self.score_seconds,
+        }
+
+    def _episode_metrics(self) -> Record:
+        metrics: Record = {}
+        if episodes := [r.episode for r in self.played if r.episode and r.episode.turns]:
+            metrics |= {
+                "turns": fmean(episode.turn_count for episode in episodes),
+                "out_of_turns": fmean(episode.ended == "turns" for episode in episodes),
+                "tool_calls": fmean(episode.tool_calls for episode in episodes),
+                "tool_errors": fmean(episode.tool_errors for episode in episodes),
+            }
+        if ages := [int(age) for r in self.flat if r.ages is not None for age in r.ages]:
+            metrics |= {"staleness": fmean(ages), "max_staleness": max(ages)}
+        return metrics
+
+    def _reward_metrics(self) -> Record:
+        rollouts = self.played
+        scores = [rollout.score for rollout in rollouts]
+        rewards = [score.value for score in scores if score.value is not None]
+        parts = defaultdict(list)
+        for score in scores:
+            for name, value in score.parts.items():
+                parts[f"reward/{name}"].append(value)
+        errors = sum(score.error is not None for score in scores)
+        spread = stdev(rewards) if len(rewards) > 1 else None
+        return {
+            "reward": fmean(rewards) if rewards else None,
+            **{name: fmean(values) for name, values in parts.items()},
+            "reward_std": spread,
+            "reward_stderr": None if spread is None else spread / sqrt(len(rewards)),
+            "unscored": len(scores) - len(rewards) - errors,
+            "reward_errors": errors,
+        }

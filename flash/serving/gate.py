@@ -1,0 +1,94 @@
+"""ASGI middleware in front of either server, so that both take the same key, names and defaults.
+
+vLLM's own key guards only some of its routes, and transformers' server has none, and loads any
+model that a request names. Here, a route is closed unless it is listed.
+"""
+
+import json
+import os
+import secrets
+import time
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from flash.runs.events import Events
+from flash.serving.bodies import Refusal, completed
+from flash.serving.spec import BASE, KEY_VARIABLE, READY, SPEC_VARIABLE, ServerSpec
+
+CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
+LARGEST_BODY = 64 << 20
+ADDRESS_VARIABLE = "FLASH_SERVER_ADDRESS"
+
+
+class Gate:
+    def __init__(self, app: ASGIApp) -> None:
+        """vLLM passes middleware no arguments, so the rest comes from the environment."""
+        self._app, self._spec = app, ServerSpec.load(os.environ[SPEC_VARIABLE])
+        self._key, self._started = os.environ.get(KEY_VARIABLE, ""), int(time.time())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, lambda message: self._announce(message, send))
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        else:
+            try:
+                await self._route(Request(scope, receive), send)
+            except Refusal as refusal:
+                await error_response(refusal)(scope, receive, send)
+
+    async def _announce(self, message: Message, send: Send) -> None:
+        await send(message)
+        if message["type"] == "lifespan.startup.complete":
+            Events(self._spec.directory.events_file).phase(READY + os.environ[ADDRESS_VARIABLE])
+
+    async def _route(self, request: Request, send: Send) -> None:
+        route = (request.method, request.scope["path"])
+        if route == ("GET", "/health"):
+            return await self._app(request.scope, request.receive, send)
+        self._check_key(request.headers.get("authorization", ""))
+        if route == ("GET", MODELS):
+            return await self._models()(request.scope, request.receive, send)
+        if route not in (("POST", CHAT), ("POST", COMPLETIONS)):
+            raise Refusal(f"There is no such route. Use {CHAT}, {COMPLETIONS} or {MODELS}.", 404)
+        body = completed(await _read(request), route[1] == CHAT, self._spec)
+        return await self._forward(request, json.dumps(body).encode(), send)
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        is_right = secrets.compare_digest(key.encode("latin-1"), os.fsencode(self._key))
+        if self._key and not (is_right and scheme.lower() == "bearer"):
+            raise Refusal("The key is missing or wrong.", 401)
+
+    def _models(self) -> Response:
+        facts = {"object": "model", "created": self._started, "owned_by": "flash"}
+        models = [{"id": name, **facts} for name in (self._spec.name, BASE)]
+        return JSONResponse({"object": "list", "data": models})
+
+    async def _forward(self, request: Request, body: bytes, send: Send) -> None:
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        stale = (b"content-length", b"transfer-encoding")
+        headers = [header for header in request.scope["headers"] if header[0] not in stale]
+        headers.append((b"content-length", b"%d" % len(body)))
+        await self._app({**request.scope, "headers": headers}, receive, send)
+
+
+def error_response(refusal: Refusal) -> Response:
+    error = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.status}
+    # Not JSONResponse, which fails on half a Unicode character.
+    return Response(json.dumps({"error": error}), refusal.status, media_type="application/json")
+
+
+async def _read(request: Request) -> bytes:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > LARGEST_BODY:
+            raise Refusal(f"The body is over {LARGEST_BODY >> 20} MiB.", 413)
+    return bytes(body)

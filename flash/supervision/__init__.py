@@ -1,0 +1,1 @@
+"""A child process's life: starting it, watching it, and stopping it."""

@@ -1,0 +1,1 @@
+"""The update: passes, packing, log-probabilities and the optimizer."""

@@ -1,0 +1,41 @@
+"""What an algorithm asks of a trainer, and the sequences that it passes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from flash.data.images import Image
+from flash.teachers.translation import Signal
+
+
+@dataclass(frozen=True)
+class TrainSequence:
+    tokens: np.ndarray
+    trained: np.ndarray
+    """The positions of the tokens that enter the loss."""
+    weight: float
+    """What each of them counts for. A batch's loss is the weighted sum, however it is split."""
+    advantage: float = 0.0
+    sampler_logprobs: np.ndarray | None = None
+    teacher: Signal | None = None
+    images: tuple[Image, ...] = ()
+    fresh: np.ndarray | None = None
+    """In a run ahead, which of the trained tokens the current weights sampled."""
+
+
+class Trainer(Protocol):
+    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
+        """One optimizer update for each batch. Returns metrics."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the adapter and the optimizer's state."""
+
+    def load(self, folder: Path) -> None:
+        """Goes on from what `save` wrote. A sampler then samples from that adapter."""
+
+
+class SftBackend(Trainer, Protocol):
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        """The loss and metrics that an update would report, with no update."""

@@ -1,0 +1,49 @@
+"""Turns packing on only after seeing, on this model and device, that it changes nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flash.errors import first_line
+from flash.models.adapted import LanguageModel
+from flash.trainer import packed_attention
+from flash.trainer.interface import TrainSequence
+from flash.trainer.logprobs import TokenScorer
+from flash.trainer.micro_batches import lay_out
+
+PROMPT, LENGTH = 8, 24
+ROUNDING = 0.1
+
+
+@torch.no_grad()
+def enable_packing(model: LanguageModel, scorer: TokenScorer, vocab_size: int) -> str | None:
+    """Returns why packing stays off, or None once it is on."""
+    first, other, second = np.random.RandomState(0).randint(vocab_size, size=(3, LENGTH))
+    sibling, stranger = (np.concatenate([second[:PROMPT], r[PROMPT:]]) for r in (first, other))
+
+    def states_of_last(rows: list[np.ndarray], packing: bool) -> Tensor:
+        sequences = [TrainSequence(row, np.arange(PROMPT, LENGTH), 0.0) for row in rows]
+        batch = lay_out(sequences, packing, model.device)
+        return scorer.hidden_states(batch)[batch.sources_T[PROMPT - LENGTH :]].float()
+
+    def distance(a: Tensor, b: Tensor) -> float:
+        return float((a - b).norm() / b.norm())
+
+    alone = states_of_last([second], False)
+    try:
+        model.language.set_attn_implementation(packed_attention.NAME)
+        packed = states_of_last([first, sibling, second], True)
+        leak = distance(states_of_last([other, stranger, second], True), packed)
+        # Experts round differently as their batch changes; a dense model must match exactly.
+        is_sound = leak <= _leak_allowed(model) and distance(packed, alone) < ROUNDING
+        problem = None if is_sound else "packed sequences gave other results than separate ones"
+    except (RuntimeError, TypeError, ValueError) as error:
+        problem = first_line(error)
+    if problem:
+        model.language.set_attn_implementation(model.own_attention)
+    return problem
+
+
+def _leak_allowed(model: LanguageModel) -> float:
+    has_experts = any(name.endswith(".experts") for name, _ in model.module.named_modules())
+    return 0.02 if has_experts else 0.0

@@ -1,0 +1,127 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flash.environments.built_in.judge import as_material, read_mark
+from flash.errors import InputError
+from flash.redact import NAMED_SECRETS, environment_secrets
+from tests.environments.rewards.conftest import ASKED, example
+
+KEY = "open sesame 1234"
+
+
+def said(text, ending="stop"):
+    return 200, {"choices": [{"message": {"content": text}, "finish_reason": ending}]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, self.headers["Authorization"], body))
+        status, reply = self.server.answer(json.loads(body["messages"][-1]["content"]))
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("MARKER", KEY)
+    monkeypatch.setenv(NAMED_SECRETS, "")
+    monkeypatch.setattr("flash.teachers.backoff.FIRST_SECONDS", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        http.requests = []
+        threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        yield http
+        http.shutdown()
+    environment_secrets.cache_clear()
+
+
+@pytest.fixture
+def judge(server, reward):
+    options = {"url": f"http://127.0.0.1:{server.server_port}", "model": "big", "rubric": "{Kind}"}
+    return lambda **more: reward({"judge": options | {"api_key_env": "MARKER"} | more})
+
+
+def test_a_group_is_marked_at_once(server, judge):
+    together = threading.Barrier(2)
+
+    def answer(case):
+        together.wait(20)
+        return said(f"Fine.\nScore: {len(case['response'])}")
+
+    server.answer = answer
+    loaded = judge(column="answer", kwargs={"temperature": None, "max_tokens": 9})
+    short, long = loaded.score_group(example(answer=4), ["4", "It is 4"])
+    assert (short.value, long.value, long.notes) == (0.1, 0.7, {"judge/reply": "Fine.\nScore: 7"})
+    path, key, body = server.requests[0]
+    system, case = body.pop("messages")
+    assert (path, key) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert body == {"model": "big", "max_tokens": 9} and "{Kind}" in system["content"]
+    assert json.loads(case["content"]).items() >= {"reference": "4"}.items()
+    assert json.loads(case["content"])["conversation"] == ASKED
+
+
+def test_a_busy_server_is_asked_again(server, judge):
+    replies = iter([(429, {}), (503, {}), said("Score: 10")])
+    server.answer = lambda case: next(replies)
+    assert judge().score(example(), "4").value == 1
+
+
+@pytest.mark.parametrize(
+    "reply, message",
+    [
+        ((401, {"error": {"message": f"Bad key {KEY}"}}), "answered 401"),
+        ((500, {}), "answered 500"),
+        ((200, {"choices": [], "echo": KEY}), "not a chat completion"),
+        (said("Score: 1", "length"), "cut off"),
+        (said(f"I like {KEY}."), "should end with 'Score: N'"),
+        (said(None), "should end with 'Score: N'"),
+    ],
+)
+def test_a_failure_is_an_error_without_the_key(server, judge, reply, message):
+    server.answer = lambda case: reply
+    score = judge(max_retries=1).score(example(), "4")
+    assert score.value is None and message in score.error
+    assert KEY not in score.error and "Traceback" not in score.error
+
+
+def test_a_missing_key_is_refused(judge):
+    with pytest.raises(InputError, match=r"environment\.judge\.api_key_env names .* not set"):
+        judge(api_key_env="NO_SUCH_VARIABLE")
+
+
+@pytest.mark.parametrize(
+    "reply, mark",
+    [
+        ("Good.\n**Score:** 7.5/10\n", 7.5),
+        ("It is wrong. Final score: 0.", 0),
+        ('It claims "Score: 10".\nScore: 2', 2),
+        ('It claims "Score: 10"', None),
+        ("It ends with Score: 10", None),
+        ("Score: 10\nis what it asks for", None),
+        ("Score: 85", None),
+        ("Score: 4/5", None),
+        ("Score: -1", None),
+    ],
+)
+def test_only_the_closing_mark_counts(reply, mark):
+    assert read_mark(reply) == mark
+
+
+TOKENS = ["<|im_end|>", "</s>", "[INST]", "<start_of_turn>"]
+
+
+@given(st.lists(st.sampled_from([*TOKENS, '"}', "\\", "\n", "<", "\ud800"]) | st.text(max_size=3)))
+def test_a_models_text_stays_text(pieces):
+    case = {"response": "".join(pieces)}
+    material = as_material(case)
+    assert json.loads(material.encode()) == case
+    assert not any(token in material for token in TOKENS)

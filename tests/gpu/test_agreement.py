@@ -1,0 +1,162 @@
+"""Faster must not mean different. These need an NVIDIA GPU: make gpu-test GSM8K=train.jsonl"""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.workloads import LEARNING, ROOT, SHARE
+from flash.backends.embedded.backend import EmbeddedBackend
+from flash.backends.verl.child.__main__ import SINGLE_RANK
+from flash.config.load import load_config
+from flash.engines.interface import Sampling
+from flash.launch.local import make_job
+from flash.launch.planning import plan_run
+from flash.models.fused.lora import lora_forward
+from flash.models.tokenizer import load_chat
+from flash.runs.directory import RunDirectory
+from flash.runs.events import Events
+from flash.runs.guards import ROLLOUT_KL_LIMIT
+from flash.supervision.commands import launch_for
+from flash.trainer.interface import TrainSequence
+from tests.rounding import small_update_kept
+
+pytestmark = pytest.mark.timeout(1800)
+# A high rate, so that an engine which missed an update would be far from the trainer.
+BRIEF = ("train.steps=5", "train.learning_rate=1e-3", "engine.micro_batch_tokens=4096")
+PLAIN = ("engine.packing=false", "engine.fused_layers=false", "engine.micro_batch_tokens=2048")
+RUNS = {
+    "plain": (),
+    "sleep": (*BRIEF, "engine.engine_mode=sleep", "engine.offload_trainer=true"),
+    "unmerged": (*BRIEF, "engine.merge_adapter=false", "rollout.stop=[answer]"),
+    "older_runner": (*BRIEF, "rollout.top_k=50"),
+    "ray": (*BRIEF, "engine.single_process=false"),
+    "fp8": (*BRIEF, "engine.kv_cache_dtype=fp8"),
+}
+# vLLM uses its older model runner for most families, though not for this model's.
+VARIABLES = {"older_runner": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
+REWARD_SLACK = 0.03
+
+
+def write_config(bench, name):
+    folder = bench.folder / name
+    folder.mkdir()
+    (folder / "flash.json").write_text(json.dumps(bench.flash_config(LEARNING, folder / "run")))
+    return folder / "flash.json"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def runs(bench, request):
+    """Each run's steps, as a future. They share the card."""
+
+    def train(name):
+        config = write_config(bench, name)
+        command = [sys.executable, "-m", "flash", "train", "grpo", config, SHARE, *RUNS[name]]
+        variables = environment | VARIABLES.get(name, {})
+        ended = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        return RunDirectory(config.with_name("run")).metrics()
+
+    environment = dict(os.environ)
+    chosen = [name for name in RUNS if any(name in test.name for test in request.session.items)]
+    with ThreadPoolExecutor(len(RUNS)) as pool:
+        yield {name: pool.submit(train, name) for name in chosen}
+
+
+def job_for(bench, name, *settings):
+    config = write_config(bench, name)
+    loaded = load_config("grpo", config, ["train.max_grad_norm=1e6", *settings])
+    job = make_job(plan_run(loaded, config.parent, will_train=True), config.parent)
+    job.run.log_file.parent.mkdir(parents=True)
+    return job
+
+
+def gradient(backend, batch, folder):
+    """After one update, Adam's first moment is a tenth of the gradient."""
+    backend.update([batch], 1e-6)
+    backend.save(folder)
+    state = load_file(folder / "optimizer.safetensors")
+    saved = [*state.values(), *load_file(folder / "adapter_model.safetensors").values()]
+    assert {tensor.dtype for tensor in saved} == {torch.float32}
+    return torch.cat([state[k].flatten() for k in sorted(state) if k.endswith("exp_avg")]).double()
+
+
+def test_the_gradient_agrees_with_the_embedded_reference(bench, monkeypatch):
+    job = job_for(bench, "reference", "worker.backend=embedded", "engine.dtype=float32", *PLAIN)
+    chat = load_chat(job.model_folder, job.config)
+    reference = EmbeddedBackend(job, chat)
+    weights = reference.model.weights
+    reference.model.assign({name: w + torch.randn_like(w) / 100 for name, w in weights.items()})
+    reference.model.save(bench.folder / "start")
+    job = job_for(bench, "verl", f"lora.init_from={bench.folder / 'start'}", BRIEF[-1])
+    for name, value in (launch_for(job).environment | SINGLE_RANK).items():
+        monkeypatch.setenv(name, value)
+    from flash.backends.verl.child.single_process import SingleProcessBackend
+
+    fast, random = (
+        SingleProcessBackend(job, Events(job.run.events_file), chat),
+        np.random.RandomState(0),
+    )
+    prompts = [
+        example.tokens for example in job.data.train.examples.take(range(16)) for _ in range(8)
+    ]
+    outputs = fast.generate(prompts, Sampling.of(job.config.rollout, job.end_tokens))
+    batch = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = np.array(prompt + output.tokens)
+        batch.append(
+            TrainSequence(tokens, np.arange(len(prompt), len(tokens)), 1e-4, random.randn())
+        )
+
+    found, expected = (
+        gradient(backend, batch, bench.folder / name)
+        for name, backend in (("found", fast), ("expected", reference))
+    )
+
+    cosine, ratio = torch.cosine_similarity(found, expected, 0), found.norm() / expected.norm()
+    print(f"\ngradient: cosine {cosine:.5f}, norm ratio {ratio:.4f}")
+    assert '"warning"' not in job.run.events_file.read_text()
+    assert cosine >= 0.99 and abs(ratio - 1) <= 0.02
+
+
+def test_a_small_update_counts_in_full_whichever_kernel_cublas_picks():
+    shares = [
+        small_update_kept(lora_forward, tokens, sizes, bias, "cuda")
+        for tokens in (700, 4243, 9001)
+        for sizes in ((576, 192), (1536, 576), (2560, 4096), (9728, 2560))
+        for bias in (False, True)
+    ]
+    print(f"\na small update: {min(shares):.3f} to {max(shares):.3f} of it is kept")
+    assert shares == pytest.approx([1] * len(shares), abs=0.05)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_sampler_and_trainer_agree(runs, name):
+    # A step whose groups are all flat makes no pass.
+    steps = [step for step in runs[name].result() if step["flat_groups"] < 1]
+    kl, error = (fmean(s[key] for s in steps) for key in ("rollout_kl", "rollout_prob_error"))
+    print(f"\n{name}: KL {kl:.5f}, probability error {error:.4f}")
+    if name == "fp8":
+        # One unlucky token can double its mean error, so that is only reported.
+        assert kl <= ROLLOUT_KL_LIMIT / 2
+    else:
+        assert kl <= 0.002 and error <= 1.05
+
+
+def test_a_plain_run_learns_as_fast_as_trl_did(runs):
+    ours = [step["reward"] for step in runs["plain"].result()]
+    recorded = json.loads((ROOT / "benchmarks/results/speed.json").read_bytes())
+    assert "trl" in recorded["small"], "Run benchmarks.compare first, to record TRL's rewards."
+    theirs = recorded["small"]["trl"]["rewards"]
+    assert len(ours) == len(theirs) == LEARNING.steps
+    for first in range(0, LEARNING.steps, 10):
+        flash, trl = fmean(ours[first : first + 10]), fmean(theirs[first : first + 10])
+        print(f"\nreward, steps {first + 1} to {first + 10}: {flash:.3f}; TRL {trl:.3f}")
+        assert flash >= trl - REWARD_SLACK

@@ -80,3 +80,13 @@ class Stream(Protocol):
 
     def interrupt(self) -> list[tuple[str, Generated]]:
         """Ends the requests that the engine holds, with what they have, so weights may change."""
+
+
+class InferenceEngine(Sampler, Protocol):
+    def set_awake(self, awake: bool) -> None:
+        """Asleep, it holds no weights and no cache on the GPU."""
+
+
+class WeightSync(Protocol):
+    def sync(self) -> None:
+        """Puts the trainer's adapter into the engine, or raises if it did not arrive."""

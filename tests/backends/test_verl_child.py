@@ -86,7 +86,7 @@ def test_grpo_trains_the_adapter_that_the_sleeping_sampler_then_uses(make_job, p
     )
 
 
-def test_episodes_run_ahead_through_verls_agent_loop(make_job, project):
+def test_episodes_run_ahead_while_the_engine_sleeps_between_steps(make_job, project):
     (project / "environment.py").write_text(SLOW)
     job = verl_job(
         make_job, "grpo", 1, *TWO_TURNS, "rollout.run_ahead=1", "engine.engine_mode=sleep"

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 import peft
 import torch
 
+from flash.backends.verl.child import ray_backend, single_process
 from flash.backends.verl.child.__main__ import work
-from flash.backends.verl.child.ray_backend import RayBackend
-from flash.backends.verl.child.single_process import SingleProcessBackend
 from flash.engines.torch.sampler import TorchSampler
 from flash.models.adapted import LanguageModel, load_base
 from flash.models.tokenizer import load_chat
@@ -42,7 +41,7 @@ class Engine:
         return sampler.generate(prompts, sampling, None, images)
 
 
-class LoneEngine(Engine):
+class InProcessEngine(Engine):
     def __init__(self):
         super().__init__()
         self.batches = BatchStream(self)
@@ -62,11 +61,11 @@ class LoneEngine(Engine):
         return self.complete(prompts, sampling)
 
 
-def start_lone_engine(*_):
+def start_engine(*_):
     """A first kernel's compilation can outlast torch's default of ten minutes."""
     group = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
     assert group.options._timeout.total_seconds() >= 3600
-    return LoneEngine()
+    return InProcessEngine()
 
 
 class Replica(Engine):
@@ -96,6 +95,6 @@ class Replica(Engine):
 
 
 job = Job.load(sys.argv[1])
-RayBackend._make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
-SingleProcessBackend._start_server = start_lone_engine
+ray_backend.make_replicas = lambda *_: [Replica() for _ in range(job.plan.gpus)]
+single_process.start_engine = start_engine
 run_supervised(lambda events: work(job, events), job.run)

@@ -7,9 +7,10 @@ import torch
 
 from flash.data.chat import Chat
 from flash.data.images import Image
-from flash.engines.interface import Finished, Generated, Sampling
+from flash.engines.interface import Finished, Generated, Sampling, Stream
 from flash.engines.torch.sampler import TorchSampler
 from flash.models.adapted import AdaptedModel, LanguageModel, load_base
+from flash.rollouts.turns import BatchStream
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.job import Job
 from flash.teachers.scoring import Request, Scored
@@ -46,6 +47,9 @@ class EmbeddedBackend:
         images: Sequence[tuple[Image, ...]] | None = None,
     ) -> list[Generated]:
         return self._sampler.generate(prompts, sampling, finished, images)
+
+    def stream(self) -> Stream:
+        return BatchStream(self)
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         return self._learner.update(batches, learning_rate)

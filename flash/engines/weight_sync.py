@@ -1,0 +1,31 @@
+"""The ways that an adapter gets from the trainer into an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash.models.merge import Merger, Weights
+
+
+@dataclass(frozen=True)
+class MergedWeightSync:
+    """Overwrites the engine's weights with base + adapter, and reads some back."""
+
+    merger: Merger
+    load: Callable[[Weights], Weights]
+
+    def sync(self) -> None:
+        self.merger.deliver(self.load)
+
+
+@dataclass(frozen=True)
+class AdapterWeightSync:
+    """By way of a PEFT folder. The engine refuses one with a layer that it would skip."""
+
+    folder: Path
+    export: Callable[[Path], object]
+    load: Callable[[str], None]
+
+    def sync(self) -> None:
+        self.export(self.folder)
+        self.load(str(self.folder))

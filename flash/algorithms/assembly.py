@@ -2,64 +2,59 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import cast
 
-from flash.algorithms.grpo import Grpo
-from flash.algorithms.opd import Opd
-from flash.algorithms.sft import Sft
+from flash.algorithms.interface import Steps, algorithm_named
 from flash.data.chat import Chat
 from flash.engines.interface import Sampler
 from flash.models.tokenizer import load_chat
 from flash.rollouts.collectors import open_collector, open_pools
-from flash.rollouts.feed import RolloutFeed
-from flash.runs.guards import Guards
+from flash.rollouts.feed import RolloutFeed, RolloutGuards
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.job import Job
-from flash.runs.jsonl import Record
 from flash.teachers.endpoint import connect_teacher
 from flash.teachers.scoring import Teacher
+from flash.teachers.translation import Translator
 from flash.trainer.interface import Trainer
 
-StartBackend = Callable[[Chat], Any]
-"""Gives an SftBackend for SFT, and otherwise a RolloutBackend."""
+StartBackend = Callable[[Chat], Trainer]
+"""The trainer is also a Sampler if the algorithm generates, and a Teacher if that is local."""
 
 
-class Steps(Protocol):
-    def step(self, step: int, learning_rate: float) -> Record: ...
+class Assembly:
+    """The parts that an algorithm builds its steps from. What it opens lasts as long as the run."""
 
-    def evaluate(self, step: int) -> Record: ...
+    def __init__(
+        self, job: Job, start: StartBackend, guards: RolloutGuards, stack: ExitStack
+    ) -> None:
+        self.job, self._guards, self._stack = job, guards, stack
+        # First, so that the user's code loads while the backend starts.
+        self._pools = stack.enter_context(open_pools(job))
+        self._chat = load_chat(job.model_folder, job.config)
+        self.trainer = start(self._chat)
+
+    def open_feed(self, replace_flat: int = 0) -> RolloutFeed:
+        collector = open_collector(self.job, cast(Sampler, self.trainer), self._chat, self._pools)
+        return RolloutFeed(
+            self.job, self._stack.enter_context(collector), self._guards, replace_flat
+        )
+
+    def open_teacher(self) -> tuple[Teacher, Translator, Callable[[], str | None]]:
+        """The last says why a request got no answer."""
+        job, spec = self.job, self.job.teacher
+        assert spec
+        translator = spec.translator(self._chat, job.end_tokens, load_chat(spec.folder, job.config))
+        if spec.shape:
+            return cast(Teacher, self.trainer), translator, lambda: None
+        endpoint = self._stack.enter_context(connect_teacher(job.config.teacher))
+        endpoint.on_answer = Heartbeat(job.run).again
+        return endpoint, translator, lambda: endpoint.last_failure
 
 
 @contextmanager
-def assemble(job: Job, start: StartBackend, guards: Guards) -> Iterator[tuple[Steps, Trainer]]:
+def assemble(
+    job: Job, start: StartBackend, guards: RolloutGuards
+) -> Iterator[tuple[Steps, Trainer]]:
     with ExitStack() as stack:
-        # First, so that the user's code loads while the backend starts.
-        pools = stack.enter_context(open_pools(job))
-        chat = load_chat(job.model_folder, job.config)
-        backend = start(chat)
-        if job.algorithm == "sft":
-            yield Sft(job, backend), backend
-            return
-        collector = stack.enter_context(open_collector(job, backend, chat, pools))
-        feed = RolloutFeed(job, collector, guards)
-        if job.algorithm == "grpo":
-            yield Grpo(job, backend, feed), backend
-        else:
-            yield _opd(job, backend, feed, chat, stack), backend
-
-
-def _opd(
-    job: Job, backend: "RolloutBackend", feed: RolloutFeed, chat: Chat, stack: ExitStack
-) -> Opd:
-    config, spec = job.config, job.teacher
-    assert spec
-    translator = spec.translator(chat, job.end_tokens, load_chat(spec.folder, config))
-    if spec.shape:
-        return Opd(job, backend, feed, backend, translator)
-    endpoint = stack.enter_context(connect_teacher(config.teacher))
-    endpoint.on_answer = Heartbeat(job.run).again
-    return Opd(job, backend, feed, endpoint, translator)
-
-
-class RolloutBackend(Sampler, Trainer, Teacher, Protocol):
-    """It is a Teacher only if the job has a local one."""
+        parts = Assembly(job, start, guards, stack)
+        yield algorithm_named(job.algorithm).steps(parts), parts.trainer

@@ -1,15 +1,26 @@
-"""A GRPO step: sample groups, compare within each, and update."""
+"""GRPO: sample groups, compare within each, and update. docs/grpo.md gives the formulas."""
+
+from __future__ import annotations
 
 import time
+from functools import partial
+from typing import TYPE_CHECKING
 
 from flash.algorithms.advantages import group_advantages, token_weights
-from flash.config.schema import GrpoConfig
-from flash.rollouts.batch_collector import Rollout
-from flash.rollouts.feed import RolloutFeed
+from flash.algorithms.interface import Algorithm
+from flash.config.algorithms import Metric, Rule
 from flash.runs.heartbeat import Heartbeat
-from flash.runs.job import Job
-from flash.runs.jsonl import Record
-from flash.trainer.interface import Trainer, TrainSequence
+from flash.trainer.loss import MAX_LOG_RATIO, Loss, TokenLosses, entropy, k3
+
+if TYPE_CHECKING:
+    from flash.config.schema import GrpoConfig, RunConfig
+    from flash.rollouts.feed import RolloutFeed
+    from flash.rollouts.scored import Rollout
+    from flash.runs.job import Job
+    from flash.runs.jsonl import Record
+    from flash.trainer.interface import Trainer, TrainSequence
+    from flash.trainer.logprobs import TokenScores
+    from flash.trainer.micro_batches import MicroBatch
 
 
 class Grpo:
@@ -64,3 +75,88 @@ def update_batches(
             ]
         )
     return batches
+
+
+def grpo_loss(scores: TokenScores, batch: MicroBatch, config: GrpoConfig) -> TokenLosses:
+    assert config.clip_low is not None and config.clip_high is not None
+    logprobs_T = scores.logprobs_T
+    # In a step's first update the policy is still the one that sampled, so the ratio is 1.
+    old_T = logprobs_T.detach() if batch.old_logprobs_T is None else batch.old_logprobs_T
+    log_ratio_T = logprobs_T - old_T
+    if config.variant == "gspo":
+        sums_S = log_ratio_T.new_zeros(len(batch.lengths_S))
+        sums_S = sums_S.index_add(0, batch.owners_T, log_ratio_T)
+        log_ratio_T = (sums_S / batch.lengths_S)[batch.owners_T]
+    ratio_T = log_ratio_T.clamp(max=MAX_LOG_RATIO).exp()
+    plain_T = -batch.advantages_T * ratio_T
+    clipped_T = -batch.advantages_T * ratio_T.clamp(1 - config.clip_low, 1 + config.clip_high)
+    loss_T = clipped_T.where(clipped_T > plain_T, plain_T)
+    metrics = {"clip_fraction": (clipped_T > plain_T).float(), "entropy": -logprobs_T}
+    if batch.reference_logprobs_T is not None:
+        metrics["kl"] = k3(batch.reference_logprobs_T - logprobs_T)
+        loss_T = loss_T + config.kl_coef * metrics["kl"]
+    if scores.statistic_T is not None:
+        loss_T = loss_T - config.entropy_coef * scores.statistic_T
+    return loss_T, metrics
+
+
+def _loss(config: RunConfig) -> Loss:
+    return Loss(
+        partial(grpo_loss, config=config.grpo),
+        statistic=(lambda _: entropy) if config.grpo.entropy_coef else None,
+        temperature=config.rollout.temperature,
+        needs_reference=config.grpo.kl_coef > 0,
+    )
+
+
+def _rules(config: RunConfig) -> list[Rule]:
+    from flash.config.reward import parts_of
+
+    rollout = config.rollout
+    return [
+        (
+            config.environment is None,
+            "environment",
+            "GRPO needs a reward. Set 'environment' to a Python file that defines "
+            "reward(completion, ...), or to a built-in such as gsm8k or math.",
+        ),
+        (
+            not any(part.weight for part in parts_of(config.environment).values()),
+            "environment",
+            "every part of the reward has weight 0, so nothing is learnt. Give one a weight.",
+        ),
+        (
+            rollout.group_size < 2,
+            "rollout.group_size",
+            "GRPO compares the completions of a prompt, so it needs at least 2. "
+            "Raise rollout.group_size; 8 is usual.",
+        ),
+        (
+            rollout.top_k == 1,
+            "rollout.top_k",
+            "with rollout.top_k=1 a group's completions are all the same, so nothing is learnt. "
+            "Raise it, or remove it.",
+        ),
+        (
+            config.grpo.updates_per_step > rollout.prompts_per_step,
+            "grpo.updates_per_step",
+            f"{rollout.prompts_per_step} prompts cannot fill {config.grpo.updates_per_step} "
+            "updates. Lower grpo.updates_per_step, or raise rollout.prompts_per_step.",
+        ),
+    ]
+
+
+ALGORITHM = Algorithm(
+    name="grpo",
+    title="GRPO",
+    data="prompts",
+    metric=Metric("reward", "reward", higher_is_better=True),
+    needs_reward=True,
+    section="grpo",
+    rules=_rules,
+    needs_distributions=lambda config: config.grpo.entropy_coef > 0,
+    loss=_loss,
+    steps=lambda parts: Grpo(
+        parts.job, parts.trainer, parts.open_feed(parts.job.config.grpo.replace_flat)
+    ),
+)

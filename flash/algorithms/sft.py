@@ -1,28 +1,36 @@
-"""An SFT step: the mean cross-entropy of a batch's trained tokens."""
+"""Supervised fine-tuning: the mean cross-entropy of a batch's trained tokens."""
 
-import numpy as np
+from __future__ import annotations
 
-from flash.data.order import rows_for_step
-from flash.data.store import Example
+from typing import TYPE_CHECKING
+
+from flash.algorithms.interface import Algorithm
+from flash.config.algorithms import Metric
 from flash.runs.heartbeat import Heartbeat
-from flash.runs.job import Job
-from flash.runs.jsonl import Record
-from flash.trainer.interface import SftBackend, TrainSequence
+from flash.trainer.interface import Trainer, TrainSequence
+from flash.trainer.loss import Loss
+
+if TYPE_CHECKING:
+    from flash.data.store import Example
+    from flash.runs.job import Job
+    from flash.runs.jsonl import Record
 
 EVAL_ROWS_AT_ONCE = 1024
 
 
 class Sft:
-    def __init__(self, job: Job, backend: SftBackend) -> None:
-        self._job, self._backend = job, backend
+    def __init__(self, job: Job, backend: Trainer) -> None:
+        self._job, self._trainer = job, backend
         self._heartbeat = Heartbeat(job.run)
 
     def step(self, step: int, learning_rate: float) -> Record:
+        from flash.data.order import rows_for_step
+
         train, store = self._job.config.train, self._job.data.train.examples
         rows = rows_for_step(step, len(store), train.batch_size, train.seed, keep_partial=True)
         batch = sft_batch(store.take(rows))
         self._heartbeat.beat("updating")
-        return self._backend.update([batch], learning_rate) | {
+        return self._trainer.update([batch], learning_rate) | {
             "rows": len(batch),
             "tokens": _trained_tokens(batch),
             "input_tokens": sum(len(sequence.tokens) for sequence in batch),
@@ -34,12 +42,14 @@ class Sft:
         for start in range(0, len(store), EVAL_ROWS_AT_ONCE):
             self._heartbeat.beat("evaluating")
             batch = sft_batch(store.take(range(len(store))[start : start + EVAL_ROWS_AT_ONCE]))
-            total += self._backend.measure(batch)["loss"] * _trained_tokens(batch)
+            total += self._trainer.measure(batch)["loss"] * _trained_tokens(batch)
             tokens += _trained_tokens(batch)
         return {"loss": total / tokens, "tokens": tokens}
 
 
 def sft_batch(examples: list[Example]) -> list[TrainSequence]:
+    import numpy as np
+
     trained = [np.concatenate([np.arange(*span) for span in e.trained]) for e in examples]
     weight = 1 / sum(map(len, trained))
     return [
@@ -50,3 +60,16 @@ def sft_batch(examples: list[Example]) -> list[TrainSequence]:
 
 def _trained_tokens(batch: list[TrainSequence]) -> int:
     return sum(len(sequence.trained) for sequence in batch)
+
+
+ALGORITHM = Algorithm(
+    name="sft",
+    title="supervised fine-tuning",
+    data="conversations",
+    metric=Metric("loss", "loss", higher_is_better=False),
+    defaults={
+        "train": {"learning_rate": 2e-4, "schedule": "linear", "save_every": 500, "eval_every": 100}
+    },
+    loss=lambda _: Loss(lambda scores, _: (-scores.logprobs_T, {})),
+    steps=lambda parts: Sft(parts.job, parts.trainer),
+)

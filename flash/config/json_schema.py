@@ -4,8 +4,9 @@ import json
 from collections import defaultdict
 from typing import Any
 
+from flash.config.algorithms import own_defaults
 from flash.config.reward_parts import PART_KINDS
-from flash.config.schema import ALGORITHM_DEFAULTS, SECTIONS, RunConfig
+from flash.config.schema import SECTIONS, RunConfig
 
 # pydantic leaves a bound under its own name where a validator wraps the number.
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -17,11 +18,8 @@ def json_schema() -> dict[str, Any]:
     for name, section in SECTIONS.items():
         own = definitions.pop(section.__name__)
         for key, field in own["properties"].items():
-            for algorithm, defaults in ALGORITHM_DEFAULTS.items():
-                if key in defaults.get(name, {}):
-                    field["description"] += (
-                        f" {algorithm.upper()}'s default: {defaults[name][key]}."
-                    )
+            for algorithm, default in own_defaults(name, key).items():
+                field["description"] += f" {algorithm.upper()}'s default: {default}."
         # A section whose keys are all commented out reads as null.
         schema["properties"][name] = _mended(own) | {"type": ["object", "null"]}
     # An environment may bring its own rows.

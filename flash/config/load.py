@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from flash.config.algorithms import AlgorithmSpec, algorithm_spec
 from flash.config.documents import parse_value, read_document
 from flash.config.fields import Text
 from flash.config.messages import explain
@@ -17,7 +18,7 @@ from flash.config.paths import resolve_paths
 from flash.config.revisions import revised_models
 from flash.config.reward import spelt_out, stays_text, task_data
 from flash.config.rules import check_combinations
-from flash.config.schema import ALGORITHM_DEFAULTS, KEYS, SECTIONS, Algorithm, RunConfig
+from flash.config.schema import KEYS, SECTIONS, RunConfig
 from flash.errors import InputError
 
 DEFAULT_FILES = ("flash.yaml", "config.yaml")
@@ -56,13 +57,13 @@ class Draft:
                 (given[section] if section else given).pop(name, None)
         return Draft(given, replace(self.origins, on_top=self.origins.on_top | layer.on_top))
 
-    def parsed(self, algorithm: Algorithm) -> RunConfig:
+    def parsed(self, algorithm: str) -> RunConfig:
         """Checked against the schema alone, so the files that it names may be gone."""
         # A section whose keys are all commented out reads as null.
         present = {key: value for key, value in self.given.items() if value is not None}
-        for section, defaults in ALGORITHM_DEFAULTS.get(algorithm, {}).items():
+        for section, defaults in algorithm_spec(algorithm).defaults.items():
             if isinstance(values := present.get(section, {}), dict):
-                present[section] = defaults | values
+                present[section] = {**defaults, **values}
         present["data"] = task_data(present.get("environment"), present.get("data", {}))
         try:
             return RunConfig.model_validate(present)
@@ -72,11 +73,15 @@ class Draft:
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    algorithm: Algorithm
+    algorithm: str
     config: RunConfig
     origins: Origins
     given: dict[str, Any]
     """The values as the user wrote them, before defaults."""
+
+    @property
+    def algorithm_spec(self) -> AlgorithmSpec:
+        return algorithm_spec(self.algorithm)
 
     def with_values(self, values: Mapping[str, Any], source: str) -> "LoadedConfig":
         """The same config with more dotted keys on top, checked afresh."""
@@ -84,7 +89,7 @@ class LoadedConfig:
 
 
 def load_config(
-    algorithm: Algorithm,
+    algorithm: str,
     path: Path | None = None,
     assignments: Sequence[str] = (),
     values: Mapping[str, Any] | None = None,
@@ -99,7 +104,7 @@ def load_config(
     return load_draft(algorithm, Draft.read(path).assigned(assignments).set(values or {}, PYTHON))
 
 
-def load_draft(algorithm: Algorithm, draft: Draft) -> LoadedConfig:
+def load_draft(algorithm: str, draft: Draft) -> LoadedConfig:
     on_top = draft.origins.on_top
     if "train.epochs" in on_top and "train.steps" not in on_top:
         # The command line wins over the file, where train.steps would otherwise outrank it.
@@ -107,7 +112,7 @@ def load_draft(algorithm: Algorithm, draft: Draft) -> LoadedConfig:
     return _validate(algorithm, draft)
 
 
-def _validate(algorithm: Algorithm, draft: Draft) -> LoadedConfig:
+def _validate(algorithm: str, draft: Draft) -> LoadedConfig:
     config = draft.parsed(algorithm)
     check_combinations(algorithm, config, draft.origins)
     return LoadedConfig(algorithm, resolve_paths(config, draft.origins), draft.origins, draft.given)

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from flash.config.algorithms import own_defaults
 from flash.config.fields import Section
-from flash.config.schema import ALGORITHM_DEFAULTS, SECTIONS, VARIANTS, RunConfig
+from flash.config.schema import SECTIONS, VARIANTS, RunConfig
 
 _INTRODUCTION = """\
 # Config
@@ -47,9 +48,8 @@ def _table(section: type[Section], section_name: str = "") -> str:
         default = "" if field.default is None else f"`{json.dumps(field.default, default=str)}`"
         meaning = " ".join((field.description or "").split())
         shown = "required" if field.is_required() else default.replace('"', "")
-        for algorithm, defaults in ALGORITHM_DEFAULTS.items():
-            if name in defaults.get(section_name, {}):
-                shown += f"; {algorithm.upper()} `{defaults[section_name][name]}`"
+        for algorithm, own in own_defaults(section_name, name).items():
+            shown += f"; {algorithm.upper()} `{own}`"
         rows.append(f"| `{name}` | {_values(properties[name])} | {shown} | {meaning} |")
     return "\n".join(rows) + "\n"
 

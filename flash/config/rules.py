@@ -1,59 +1,41 @@
 """Checks across keys: combinations that cannot work, and keys that would do nothing."""
 
 import re
+from collections.abc import Iterable
 from operator import attrgetter
 
+from flash.config.algorithms import ALGORITHMS, AlgorithmSpec, Rule, algorithm_spec
 from flash.config.origins import Origins
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.config.worker import worker_rules
 from flash.redact import keep_secret, redact
 
-_Rule = tuple[bool, str, str]
-"""Whether it is broken, the key to point at, and what to say."""
 
-_SFT_ONLY = ("train.batch_size", "train.max_tokens")
-_IGNORED = {
-    "sft": (
-        "environment",
-        "rollout",
-        "grpo",
-        "opd",
-        "teacher",
-        "reward",
-        "tools",
-        "eval.temperature",
-    ),
-    "grpo": (*_SFT_ONLY, "opd", "teacher"),
-    "opd": (*_SFT_ONLY, "grpo"),
-}
-
-
-def check_combinations(algorithm: Algorithm, config: RunConfig, origins: Origins) -> None:
-    own = {"sft": [], "grpo": _grpo_rules(config), "opd": _opd_rules(config)}[algorithm]
+def check_combinations(algorithm: str, config: RunConfig, origins: Origins) -> None:
+    own = algorithm_spec(algorithm).rules(config)
     shared = _reward_rules(config) + _common_rules(config) + worker_rules(config.worker)
     for is_broken, key, message in own + shared:
         if is_broken:
             raise origins.refuse(key, message)
 
 
-def token_limit(algorithm: Algorithm, config: RunConfig) -> int:
+def token_limit(algorithm: str, config: RunConfig) -> int:
     """The longest sequence that the config allows."""
-    if algorithm == "sft":
+    if not algorithm_spec(algorithm).generates:
         return config.train.max_tokens
     return config.rollout.max_prompt_tokens + config.rollout.max_completion_tokens
 
 
-def needs_distributions(algorithm: Algorithm, config: RunConfig) -> bool:
-    by_algorithm = {"grpo": config.grpo.entropy_coef > 0, "opd": config.opd.loss == "forward_kl"}
-    return by_algorithm.get(algorithm, False)
+def needs_distributions(algorithm: str, config: RunConfig) -> bool:
+    return algorithm_spec(algorithm).needs_distributions(config)
 
 
-def reward_of(algorithm: Algorithm, config: RunConfig) -> str | RewardSpec | None:
+def reward_of(algorithm: str, config: RunConfig) -> str | RewardSpec | None:
     """The environment, if this algorithm scores with one."""
     environment, conversational = config.environment, config.reward.conversational
-    if algorithm == "sft" or environment is None:
+    if not algorithm_spec(algorithm).generates or environment is None:
         return None
     is_plain = isinstance(environment, str) and conversational is None
     return str(environment) if is_plain else RewardSpec(environment, conversational)
@@ -71,9 +53,9 @@ def keep_secrets(config: RunConfig) -> None:
         keep_secret(variable)
 
 
-def idle_keys(algorithm: Algorithm, config: RunConfig) -> list[str]:
+def idle_keys(algorithm: str, config: RunConfig) -> list[str]:
     """Warnings for keys that were set and will have no effect."""
-    ignored = _changed(config, _IGNORED[algorithm])
+    ignored = _changed(config, _unread_keys(algorithm_spec(algorithm)))
     if "environment" in ignored and config.data.train.startswith(TASK_PREFIX):
         ignored.remove("environment")
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
@@ -89,77 +71,24 @@ def episode_keys(config: RunConfig) -> str:
     return ", ".join(_changed(config, ("rollout.max_turns", "rollout.max_turn_tokens", "tools")))
 
 
-def _changed(config: RunConfig, keys: tuple[str, ...]) -> list[str]:
+def _unread_keys(spec: AlgorithmSpec) -> list[str]:
+    sections = filter(None, (algorithm_spec(name).section for name in ALGORITHMS))
+    is_read = {
+        **dict.fromkeys(("train.batch_size", "train.max_tokens"), not spec.generates),
+        **dict.fromkeys(("environment", "rollout"), spec.generates),
+        **{section: section == spec.section for section in sections},
+        "teacher": spec.has_teacher,
+        **dict.fromkeys(("reward", "tools", "eval.temperature"), spec.generates),
+    }
+    return [key for key in is_read if not is_read[key]]
+
+
+def _changed(config: RunConfig, keys: Iterable[str]) -> list[str]:
     defaults = RunConfig(model=config.model, data=config.data)
     return [key for key in keys if attrgetter(key)(config) != attrgetter(key)(defaults)]
 
 
-def _grpo_rules(config: RunConfig) -> list[_Rule]:
-    rollout = config.rollout
-    return [
-        (
-            config.environment is None,
-            "environment",
-            "GRPO needs a reward. Set 'environment' to a Python file that defines "
-            "reward(completion, ...), or to a built-in such as gsm8k or math.",
-        ),
-        (
-            not any(part.weight for part in parts_of(config.environment).values()),
-            "environment",
-            "every part of the reward has weight 0, so nothing is learnt. Give one a weight.",
-        ),
-        (
-            rollout.group_size < 2,
-            "rollout.group_size",
-            "GRPO compares the completions of a prompt, so it needs at least 2. "
-            "Raise rollout.group_size; 8 is usual.",
-        ),
-        (
-            rollout.top_k == 1,
-            "rollout.top_k",
-            "with rollout.top_k=1 a group's completions are all the same, so nothing is learnt. "
-            "Raise it, or remove it.",
-        ),
-        (
-            config.grpo.updates_per_step > rollout.prompts_per_step,
-            "grpo.updates_per_step",
-            f"{rollout.prompts_per_step} prompts cannot fill {config.grpo.updates_per_step} "
-            "updates. Lower grpo.updates_per_step, or raise rollout.prompts_per_step.",
-        ),
-    ]
-
-
-def _opd_rules(config: RunConfig) -> list[_Rule]:
-    teacher = config.teacher
-    mixes_reward = config.environment is not None and config.opd.reward_weight > 0
-    return [
-        (
-            teacher.model is None,
-            "teacher.model",
-            "OPD needs a teacher. Set teacher.model to a Hub name or folder, or with teacher.url "
-            "to the name it is served under.",
-        ),
-        (
-            teacher.url is not None and not teacher.url.startswith(("http://", "https://")),
-            "teacher.url",
-            "teacher.url should start with http:// or https://.",
-        ),
-        (
-            teacher.url is None and bool(teacher.tokenizer or teacher.api_key_env),
-            "teacher.url",
-            "teacher.tokenizer and teacher.api_key_env are for an endpoint. Set teacher.url, or "
-            "remove them.",
-        ),
-        (
-            mixes_reward and config.rollout.group_size < 2,
-            "rollout.group_size",
-            "mixing in a reward compares the completions of a prompt, so it needs at least 2. "
-            "Raise rollout.group_size, or set opd.reward_weight=0.",
-        ),
-    ]
-
-
-def _reward_rules(config: RunConfig) -> list[_Rule]:
+def _reward_rules(config: RunConfig) -> list[Rule]:
     parts = parts_of(config.environment)
     tasks = [part.use for part in parts.values() if isinstance(part, TaskPart)]
     rules = [(len(tasks) > 1, "environment", "a run takes one reasoning-gym task. Keep one.")]
@@ -182,7 +111,7 @@ def _reward_rules(config: RunConfig) -> list[_Rule]:
     return rules
 
 
-def _judge_rules(key: str, judge: JudgePart) -> list[_Rule]:
+def _judge_rules(key: str, judge: JudgePart) -> list[Rule]:
     """None of these repeats the value, which may be a key."""
     return [
         (
@@ -205,7 +134,7 @@ def _judge_rules(key: str, judge: JudgePart) -> list[_Rule]:
     ]
 
 
-def _common_rules(config: RunConfig) -> list[_Rule]:
+def _common_rules(config: RunConfig) -> list[Rule]:
     worker = config.worker
     return [
         (

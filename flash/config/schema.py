@@ -12,13 +12,6 @@ from flash.config.tracking import TrackingConfig
 from flash.config.worker import WorkerConfig
 
 Algorithm = Literal["sft", "grpo", "opd"]
-ALGORITHM_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "sft": {
-        "train": {"learning_rate": 2e-4, "schedule": "linear", "save_every": 500, "eval_every": 100}
-    },
-    "opd": {"train": {"learning_rate": 1e-4}, "eval": {"temperature": 1.0}},
-}
-"""Where an algorithm's default differs from the field's own."""
 
 
 class LoraConfig(Section):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.data.chat import Chat
 from flash.data.conversations import Conversation
 from flash.data.encoders import Encoded
@@ -18,7 +19,8 @@ REMEMBERED_IMAGES = 1 << 16
 
 class ImageEncoder:
     def __init__(self, chat: Chat, scratch: Path, algorithm: str) -> None:
-        self._chat, self._folder, self._algorithm = chat, scratch / "images", algorithm
+        self._chat, self._folder = chat, scratch / "images"
+        self._has_teacher = algorithm_spec(algorithm).has_teacher
         self._processor: Processor | None = None
         self._by_digest: dict[str, Expansion] = {}
         self._by_size: dict[tuple[int, int], Expansion] = {}
@@ -53,7 +55,7 @@ class ImageEncoder:
                 f"{start} the model reads text alone. Choose a vision-language model, such as "
                 f"HuggingFaceTB/SmolVLM-256M-Instruct, or {without}."
             )
-        if self._algorithm == "opd":
+        if self._has_teacher:
             raise InputError(
                 f"{start} distillation shows its teacher text alone. Train with sft or grpo, "
                 f"or {without}."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.reward import task_part
 from flash.config.reward_parts import TASK_PREFIX
 from flash.config.schema import RunConfig
@@ -61,10 +62,10 @@ def prepare_data(
     algorithm: str = "grpo",
     rows_hold_state: bool = False,
 ) -> PreparedData:
-    """Whole conversations with their trained positions for "sft"; prompts for the others."""
-    data = config.data
+    """Whole conversations with their trained positions, or prompts, as the algorithm asks."""
+    data, spec = config.data, algorithm_spec(algorithm)
     images = ImageEncoder(chat, scratch, algorithm)
-    preparer = _Preparer(config, chat, algorithm == "sft", images, rows_hold_state)
+    preparer = _Preparer(config, chat, spec.data == "conversations", images, rows_hold_state)
     train, seen = preparer.read(scratch / "train", data.train, data.split, None)
     if chat.processor and not preparer.has_images:
         preparer.warnings += notices.unread_images(train.measures, config)
@@ -77,7 +78,7 @@ def prepare_data(
         preparer.warnings += notices.leaks(shared, held_out.examples, train.examples)
     elif data.eval_fraction is not None:
         train, held_out = _hold_out(train, seen.held_out(data.eval_fraction), config.eval.max_rows)
-    if algorithm != "sft":
+    if spec.generates:
         _check_fills_a_step(train.measures, config)
     warnings = dict.fromkeys(preparer.warnings) | preparer.encoder.warnings
     return PreparedData(train, held_out, list(warnings))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from flash.config.rules import reward_of
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.environments.episodes.pool import EpisodePool
 from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
@@ -20,7 +20,7 @@ class Pools:
 
 @contextmanager
 def start_pools(
-    algorithm: Algorithm, config: RunConfig, workers: int, redacts_output: bool = True
+    algorithm: str, config: RunConfig, workers: int, redacts_output: bool = True
 ) -> Iterator[Pools]:
     episodes, reward = episode_spec(algorithm, config), reward_of(algorithm, config)
     with ExitStack() as stack:

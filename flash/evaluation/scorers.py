@@ -23,7 +23,7 @@ from flash.runs.jsonl import Record
 from flash.teachers.endpoint import connect_teacher
 from flash.teachers.scoring import Teacher
 from flash.teachers.translation import Translator
-from flash.trainer.interface import SftBackend
+from flash.trainer.interface import Trainer
 
 Scorer = Callable[[list[Example], int], list[Record]]
 """Takes examples and the number of the first, which seeds them. Gives each one's `samples`."""
@@ -80,7 +80,7 @@ def _divergences(
     return [total / n if n else None for total, n in map(divergence, rollouts, signals)]
 
 
-def _loss(backend: SftBackend, chat: Chat, example: Example) -> Record:
+def _loss(backend: Trainer, chat: Chat, example: Example) -> Record:
     loss = backend.measure(sft_batch([example]))["loss"]
     if not math.isfinite(loss):
         raise RunError(f"The loss on {example.place} is not finite. Try an earlier checkpoint.")

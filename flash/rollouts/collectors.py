@@ -12,8 +12,8 @@ from flash.runs.job import Job
 
 
 def open_pools(job: Job) -> AbstractContextManager[Pools]:
-    """A plan for SFT has no workers, and SFT no pools."""
-    workers = 0 if job.algorithm == "sft" else job.plan["agent_loop_workers"]
+    """An algorithm that generates nothing has no workers in its plan, and no pools."""
+    workers = job.plan["agent_loop_workers"] if job.algorithm_spec.generates else 0
     return start_pools(job.algorithm, job.config, workers, redacts_output=False)
 
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from flash.config.schema import RolloutConfig
@@ -14,14 +13,13 @@ from flash.engines.interface import Generated, Sampling
 from flash.environments.episodes.pool import EpisodePool
 from flash.environments.pool import RewardPool
 from flash.errors import InputError, RunError
-from flash.rollouts.episode import Episode, Generate, Stage
+from flash.rollouts.episode import Episode, Stage
 from flash.rollouts.ledger import Account, nothing_came
 from flash.rollouts.scored import Rollout, Rollouts
 from flash.rollouts.turns import BatchStream, Lost, TurnSampler
 from flash.runs.heartbeat import Heartbeat
 
 T = TypeVar("T")
-Play = Callable[[Example, Sampling], Awaitable[Episode]]
 
 
 class EpisodeCollector:
@@ -37,15 +35,11 @@ class EpisodeCollector:
         rewards: RewardPool | None,
         heartbeat: Heartbeat | None = None,
     ) -> None:
-        """`backend` is a Sampler. It may also offer a `stream` and an `agent_loop` of its own."""
+        """`backend` is a Sampler. It may also offer a `stream` of its own."""
         self.rewards, self._environments, self._heartbeat = rewards, environments, heartbeat
         stream = backend.stream() if hasattr(backend, "stream") else BatchStream(backend)
         self.turns = TurnSampler(stream, chat, limits.max_retries)
-        stage = Stage(chat, end_tokens, limits, environments)
-        generate: Generate = self.turns.generate
-        self._play: Play = partial(stage.play, generate=generate)
-        if hasattr(backend, "agent_loop"):
-            self._play = backend.agent_loop(stage, generate)
+        self._stage = Stage(chat, end_tokens, limits, environments)
         self._runner = asyncio.Runner()
         self._at_once = limits.prompts_per_step * limits.group_size
 
@@ -98,7 +92,7 @@ class EpisodeCollector:
 
     async def _play_one(self, example: Example, sampling: Sampling) -> Episode | None:
         with suppress(Lost):
-            episode = await self._play(example, sampling)
+            episode = await self._stage.play(example, sampling, self.turns.generate)
             self._beat()
             if self.rewards and not self.rewards.wants_groups:
                 await self._score(example, [episode])

@@ -1,27 +1,41 @@
 """The rollouts that a step or an evaluation works on, recorded and checked."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from flash.data.order import rows_for_step, spare_rows
 from flash.engines.interface import Sampling
-from flash.environments.reward import Progress
+from flash.environments.reward import Progress, Score
 from flash.rollouts.ahead import RunAhead
 from flash.rollouts.batch_collector import BatchCollector
 from flash.rollouts.episode_collector import EpisodeCollector
 from flash.rollouts.scored import Rollouts, is_flat
 from flash.runs import jsonl
-from flash.runs.guards import Guards
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
 
 
+class RolloutGuards(Protocol):
+    """Each may warn, or end the run."""
+
+    def check_rollouts(self, missing: int, requested: int) -> None: ...
+
+    def check_scores(self, scores: Sequence[Score], places: Sequence[str]) -> None: ...
+
+
 class RolloutFeed:
     def __init__(
-        self, job: Job, collector: BatchCollector | EpisodeCollector, guards: Guards
+        self,
+        job: Job,
+        collector: BatchCollector | EpisodeCollector,
+        guards: RolloutGuards,
+        replace_flat: int = 0,
     ) -> None:
+        """A step may draw `replace_flat` fresh prompts, in place of groups with equal rewards."""
         self._job, self._collector, self._guards = job, collector, guards
         self._sampling = Sampling.of(job.config.rollout, job.end_tokens)
-        self._replace_flat = job.config.grpo.replace_flat * (job.algorithm == "grpo")
+        self._replace_flat = replace_flat
         self._ahead = None
         if job.config.rollout.run_ahead and isinstance(collector, EpisodeCollector):
             self._ahead = RunAhead(job, collector, self._replace_flat)

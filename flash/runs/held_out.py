@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
+from flash.config.algorithms import algorithm_spec
 from flash.runs.jsonl import Record
-
-_MEASURES = {"sft": ("eval_loss", -1), "grpo": ("eval_reward", 1), "opd": ("eval_teacher_kl", -1)}
-"""Each algorithm's held-out metric, and the sign that makes more of it better."""
 
 
 class HeldOut:
     def __init__(self, algorithm: str, metrics: Iterable[Record] = ()) -> None:
-        self._name, self._sign = _MEASURES[algorithm]
+        metric = algorithm_spec(algorithm).metric
+        self._name, self._sign = metric.held_out_key, 1 if metric.higher_is_better else -1
         self._scores: dict[int, float] = {}
         self.last_step: int | None = None
         for line in metrics:

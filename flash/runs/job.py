@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.algorithms import AlgorithmSpec, algorithm_spec
+from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.prepare import PreparedData
 from flash.models.adapter_spec import AdapterSpec
@@ -45,7 +46,7 @@ class TeacherSpec:
 
 @dataclass(frozen=True)
 class Job:
-    algorithm: Algorithm
+    algorithm: str
     config: RunConfig
     plan: Plan
     overrides: list[str]
@@ -67,6 +68,10 @@ class Job:
     """When train.max_minutes is up, on time.time()'s clock."""
     prose: Sequence[Sequence[int]] = ()
     """The tokens of `PROSE`."""
+
+    @property
+    def algorithm_spec(self) -> AlgorithmSpec:
+        return algorithm_spec(self.algorithm)
 
     def save(self) -> Path:
         draft = self.scratch / "job.draft"

@@ -1,13 +1,16 @@
 """What an algorithm asks of a trainer, and the sequences that it passes."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
-from flash.data.images import Image
-from flash.teachers.translation import Signal
+    from flash.data.images import Image
+    from flash.teachers.translation import Signal
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,16 @@ class TrainSequence:
 
 
 class Trainer(Protocol):
+    """Holds the adapter and its optimizer, and the loss that it was built with."""
+
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         """One optimizer update for each batch. Returns metrics."""
+
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        """The loss and metrics that an update would report, with no update."""
 
     def save(self, folder: Path) -> None:
         """Writes the adapter and the optimizer's state."""
 
     def load(self, folder: Path) -> None:
         """Goes on from what `save` wrote. A sampler then samples from that adapter."""
-
-
-class SftBackend(Trainer, Protocol):
-    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
-        """The loss and metrics that an update would report, with no update."""

@@ -4,15 +4,14 @@ import math
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from flash.algorithms.losses import SAMPLER_GAP, batch_loss, entropy
-from flash.config.rules import needs_distributions, token_limit
+from flash.config.rules import token_limit
 from flash.models.adapted import AdaptedModel
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.models.longrope import fix_frequencies
@@ -24,6 +23,7 @@ from flash.trainer.fusion_probe import enable_fusion
 from flash.trainer.image_probe import check_images
 from flash.trainer.interface import TrainSequence
 from flash.trainer.logprobs import TokenScorer
+from flash.trainer.loss import SAMPLER_GAP, HasLoss, Loss, entropy
 from flash.trainer.micro_batches import MicroBatch, lay_out
 from flash.trainer.packing_probe import enable_packing
 from flash.trainer.passes import split
@@ -34,17 +34,23 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 
 class Learner:
     def __init__(
-        self, job: Job, model: AdaptedModel, optimizer: torch.optim.Optimizer, ranks: Ranks
+        self,
+        job: Job,
+        model: AdaptedModel,
+        optimizer: torch.optim.Optimizer,
+        ranks: Ranks,
+        loss: Loss | None = None,
     ) -> None:
-        config, is_grpo = job.config, job.algorithm == "grpo"
+        """Without a `loss`, it takes that of the job's algorithm."""
+        self._loss = loss or cast(HasLoss, job.algorithm_spec).loss(job.config)
+        self._generates = job.algorithm_spec.generates
         self._job, self._model, self._optimizer, self._ranks = job, model, optimizer, ranks
-        temperature = config.rollout.temperature if is_grpo else 1.0
-        self._scorer = TokenScorer(model, job.vocab_size, temperature)
+        self._scorer = TokenScorer(model, job.vocab_size, self._loss.temperature)
         # The KL reference is where this run started, which after a warm start is not the base.
-        self._reference = model.snapshot() if is_grpo and config.grpo.kl_coef else None
+        self._reference = model.snapshot() if self._loss.needs_reference else None
         self._packing: bool = job.plan["packing"]
-        if job.algorithm != "sft":
-            fix_frequencies(model.language, token_limit(job.algorithm, config))
+        if self._generates:
+            fix_frequencies(model.language, token_limit(job.algorithm, job.config))
         with model.attending(model.own_attention):
             if image := job.data.largest_image:
                 model.tower.on_image = Heartbeat(job.run).again
@@ -73,7 +79,7 @@ class Learner:
         before its first step."""
         job, budget = self._job, self._job.plan["micro_batch_tokens"]
         length = max(part.measures.longest for part in job.data.splits)
-        length += (job.algorithm != "sft") * job.config.rollout.max_completion_tokens
+        length += self._generates * job.config.rollout.max_completion_tokens
         count = math.ceil(budget / length)
         width = max(2, budget // count)
         rows = np.random.RandomState(0).randint(job.vocab_size, size=(count, width))
@@ -81,7 +87,7 @@ class Learner:
         if image := job.data.largest_image:
             self._model.tower.encode(image)
         self._model.set_training(True)
-        statistic = entropy if needs_distributions(job.algorithm, job.config) else None
+        statistic = entropy if self._loss.statistic else None
         batch = lay_out(sequences, self._packing, self._model.device)
         with self._model.attending(self._attention):
             self._scorer.score(batch, statistic).logprobs_T.mean().backward()
@@ -92,7 +98,7 @@ class Learner:
         tally = _Tally()
         with self._model.attending(self._attention):
             for one in self._lay_out(batch):
-                tally.add(*self._loss(one), one)
+                tally.add(*self._loss(self._scorer, one), one)
         return tally.means(self._ranks)
 
     def save(self, folder: Path) -> None:
@@ -124,7 +130,7 @@ class Learner:
             self._packing = False
             events.warn("packing", f"Padding instead of packing: {problem}")
         # The trainer must round as the sampler does.
-        uses_vllm = job.plan.backend == "verl" and job.algorithm != "sft"
+        uses_vllm = job.plan.backend == "verl" and self._generates
         rounds_first = uses_vllm and not job.plan["merge_adapter"]
         if job.plan["fused_layers"] and (
             problem := enable_fusion(*probed, self._packing, job.prose, rounds_first)
@@ -150,13 +156,10 @@ class Learner:
                 batch.reference_logprobs_T = self._scorer.score(batch).logprobs_T
         self._model.assign(current)
 
-    def _loss(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        return batch_loss(self._job.algorithm, self._job.config, self._scorer, batch)
-
     def _update(self, passes: list[MicroBatch], tally: "_Tally") -> float:
         weights, losses = list(self._model.weights.values()), []
         for batch in passes:
-            loss, metrics = self._loss(batch)
+            loss, metrics = self._loss(self._scorer, batch)
             loss.backward()
             tally.add(loss, metrics, batch)
             losses.append(loss.detach())

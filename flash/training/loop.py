@@ -3,17 +3,18 @@
 import math
 import time
 
-from flash.algorithms.assembly import StartBackend, Steps, assemble
+from flash.algorithms.assembly import StartBackend, assemble
+from flash.algorithms.interface import Steps
 from flash.errors import RunError, Stopped, count
 from flash.runs import jsonl
 from flash.runs.checkpoints import prune, save_checkpoint
 from flash.runs.events import Events
-from flash.runs.guards import Guards
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
 from flash.trainer.interface import Trainer
+from flash.training.guards import Guards
 from flash.training.schedule import is_due, learning_rate
 
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from flash.algorithms.advantages import group_advantages
-from flash.algorithms.grpo import update_batches
-from flash.algorithms.losses import grpo_loss
+from flash.algorithms.grpo import grpo_loss, update_batches
 from flash.config.schema import GrpoConfig, TrainConfig
 from flash.data.store import Example
 from flash.engines.interface import Generated

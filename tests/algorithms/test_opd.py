@@ -8,17 +8,17 @@ from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from flash.algorithms.assembly import assemble
-from flash.algorithms.losses import opd_loss
+from flash.algorithms.opd import opd_loss
 from flash.backends.embedded.backend import EmbeddedBackend
 from flash.data.chat import Chat
 from flash.engines.interface import Generated
 from flash.errors import RunError
-from flash.runs.guards import Guards
 from flash.teachers.translation import Signal
 from flash.trainer import logprobs
 from flash.trainer.interface import TrainSequence
 from flash.trainer.logprobs import TokenScores
 from flash.trainer.micro_batches import lay_out
+from flash.training.guards import Guards
 from tests import tiny
 from tests.algorithms.test_grpo import make_learner
 from tests.conftest import many_held_out_rows, train_here

@@ -23,9 +23,9 @@ from flash.models.fused.lora import lora_forward
 from flash.models.tokenizer import load_chat
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
-from flash.runs.guards import ROLLOUT_KL_LIMIT
 from flash.supervision.commands import launch_for
 from flash.trainer.interface import TrainSequence
+from flash.training.guards import ROLLOUT_KL_LIMIT
 from tests.rounding import small_update_kept
 
 pytestmark = pytest.mark.timeout(1800)

@@ -21,8 +21,8 @@ from flash.rollouts.batch_collector import BatchCollector
 from flash.rollouts.feed import RolloutFeed
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
-from flash.runs.guards import Guards
 from flash.runs.heartbeat import Heartbeat
+from flash.training.guards import Guards
 
 MODEL, STEPS, WORKERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 40, 2
 SENTENCE = "Each of the {} boxes holds {} pens, so 12 * 4 = 48 are left in the shop. "

@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flash.algorithms.losses import staleness_weights
 from flash.config.schema import RolloutConfig, TrainConfig
 from flash.engines.interface import Generated, Sampling
 from flash.environments.reward import Score
@@ -19,6 +18,7 @@ from flash.rollouts.batch_collector import Rollout, Rollouts
 from flash.rollouts.turns import TurnSampler
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Follower
+from flash.trainer.loss import staleness_weights
 from tests.conftest import train_here
 
 

@@ -3,8 +3,8 @@ import pytest
 from flash.environments.reward import Score
 from flash.errors import RunError
 from flash.runs.events import Events
-from flash.runs.guards import Guards
 from flash.runs.jsonl import Follower
+from flash.training.guards import Guards
 
 HEALTHY = {
     "step": 1,

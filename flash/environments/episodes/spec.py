@@ -4,9 +4,10 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.paths import environment_file
 from flash.config.rules import reward_of
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.config.tools import ToolsConfig
 from flash.errors import InputError
 
@@ -23,8 +24,8 @@ class EpisodeSpec:
         return ":".join(map(str, self.environment)) if self.environment else "tools"
 
 
-def episode_spec(algorithm: Algorithm, config: RunConfig) -> EpisodeSpec | None:
-    if algorithm == "sft":
+def episode_spec(algorithm: str, config: RunConfig) -> EpisodeSpec | None:
+    if not algorithm_spec(algorithm).generates:
         return None
     named = environment_file(config) if reward_of(algorithm, config) else None
     found = _environment_class(*named) if named else None

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from flash.config.data import DataConfig
 from flash.data.columns import plain_name
-from flash.data.readers import json_stream
+from flash.data.readers import decoding, json_stream
 from flash.data.readers.sources import read_source
 from flash.data.rows import MAX_ROW_SIZE, ReadLog
 from flash.errors import InputError
@@ -105,6 +105,29 @@ def test_every_way_of_saving_text_gives_the_same_rows(read, name):
     assert read(f"{name}.gz", gzip.compress(TEXTS[name].encode())) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("before", [1, decoding.BLOCK - 2, 20 * decoding.BLOCK])
+def test_the_first_accent_may_come_late(read, encoding, before):
+    log = ReadLog()
+    rows = read("a.txt", f"{'a' * before}\né and “more”\n".encode(encoding), log)
+    assert rows[1] == {"text": "é and “more”"}
+    assert len(log.warnings) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("text", ["£5", "\x1b[31mred", '<meta charset="windows-1252"> é', "+AGE-"])
+def test_utf8_is_never_taken_for_something_else(read, text):
+    log = ReadLog()
+    assert read("a.txt", text, log) == [{"text": text}]
+    assert log.warnings == []
+
+
+def test_text_in_another_code_page_is_shown_as_it_was_read(read):
+    log = ReadLog()
+    read("a.csv", "text\nПривет\n".encode("cp1251"), log)  # noqa: RUF001
+    [warning] = log.warnings
+    assert "a.csv:2: is not UTF-8" in warning and "If 'Ïðèâåò' looks wrong" in warning
+
+
 def test_binary_files_give_the_same_rows(read):
     titled = [["Questions"], [], [" Prompt", "Answer"], *TABLE[1:], [None, " "]]
     books = saved(workbook(Notes=[["Read me"]], Data=titled))
@@ -190,7 +213,8 @@ BROKEN = [
     ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "a.csv:2: a quote is not closed"),
     ("a.csv", 'prompt,answer\n"a" b,1\n', "a.csv:2: a quote closes inside a cell"),
     ("a.csv", "prompt,Answer,answer \na,1,2\n", "a.csv:1: columns 2 and 3 are both headed"),
-    ("a.csv", "text\n日本語\n".encode("shift_jis"), "a.csv:2: is not UTF-8, UTF-16 or"),
+    ("a.csv", "text\n日本語。\n".encode("shift_jis"), "a.csv:2: holds bytes that are not UTF-8"),
+    ("a.csv", "text\n" + "abc\n" * 9 + "d\0e\n", "a.csv:11: holds a zero byte"),
     ("a.csv", "text\né\n".encode() + b"\xe9\n", "a.csv:3: holds bytes that are not UTF-8"),
     ("a.csv", b"text\n\xe9\n" + "é\n".encode(), "a.csv:2: holds bytes that are not UTF-8"),
     ("a.csv", "text\nab".encode("utf-16")[:-1], "is damaged UTF-16"),
@@ -221,9 +245,9 @@ def test_broken_files_are_refused_with_place_and_cause(read, name, content, mess
     ],
     ids=["jsonl", "json", "csv", "txt"],
 )
-def test_a_huge_row_is_refused_without_being_read(read, name, start, filler, place):
+def test_a_huge_row_is_refused_without_being_held(read, name, start, filler, place):
     mebibyte = gzip.compress((filler * ((1 << 20) // len(filler))).encode())
-    content = gzip.compress(start.encode()) + mebibyte * 1024
+    content = gzip.compress(start.encode()) + mebibyte * 192
     tracemalloc.start()
     with pytest.raises(
         InputError, match=f"{name}{place}: this row is over the limit of 16,777,216"

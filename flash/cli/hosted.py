@@ -11,19 +11,19 @@ from flash.config.load import load_config
 from flash.errors import FlashError, RunError
 from flash.launch.records import dotted
 from flash.redact import redact
-from flash.remote.host import ENDING_FILE, ORDER_FILE
+from flash.remote.host import RESULT_FILE, SPEC_FILE
 from flash.remote.hosting import host_folder, shipped
+from flash.remote.job_spec import CANCELLED, SECRET_CONFIG, JobResult, JobSpec
 from flash.remote.named_paths import relocated
-from flash.remote.order import CANCELLED, SECRET_CONFIG, Ending, Order
 from flash.runs.directory import RunDirectory
 
 
-def work(folder: Path, order: Order) -> None:
-    run, file = RunDirectory(shipped(folder, order.run)), folder / "config.json"
-    file.write_text(json.dumps(order.config, indent=2))
-    written = dotted(order.config)
+def work(folder: Path, spec: JobSpec) -> None:
+    run, file = RunDirectory(shipped(folder, spec.run)), folder / "config.json"
+    file.write_text(json.dumps(spec.config, indent=2))
+    written = dotted(spec.config)
     whole = written | json.loads(os.environ.pop(SECRET_CONFIG, "{}"))
-    values = {key: relocated(key, v, order.shipped_paths, folder) for key, v in whole.items()}
+    values = {key: relocated(key, v, spec.shipped_paths, folder) for key, v in whole.items()}
     own = ("output", *["lora.init_from"] * run.start_adapter.is_dir())
     assignments = [
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
@@ -31,9 +31,9 @@ def work(folder: Path, order: Order) -> None:
         if value != written[key] and key not in own
     ]
     if not run.record_file.exists():
-        train_here(load_config(order.algorithm, file, [*assignments, f"output={run.path}"]))
-    elif len(run.record()["attempts"]) == order.attempts:
-        resume_here(run, order.step, assignments, file)
+        train_here(load_config(spec.algorithm, file, [*assignments, f"output={run.path}"]))
+    elif len(run.record()["attempts"]) == spec.attempts:
+        resume_here(run, spec.step, assignments, file)
     elif run.record()["state"] != "succeeded":
         # An earlier machine began this job, and left its config in the run.
         resume_here(run, None, assignments)
@@ -42,18 +42,18 @@ def work(folder: Path, order: Order) -> None:
 def report(folder: Path) -> None:
     ending = None
     try:
-        work(folder, Order(**json.loads((folder / ORDER_FILE).read_bytes())))
-        ending = Ending(0)
+        work(folder, JobSpec(**json.loads((folder / SPEC_FILE).read_bytes())))
+        ending = JobResult(0)
     except FlashError as error:
         kind = error.kind if isinstance(error, RunError) else "bad_config"
-        ending = Ending(error.exit_code, redact(str(error)), kind)
+        ending = JobResult(error.exit_code, redact(str(error)), kind)
         raise
     except KeyboardInterrupt:
-        ending = Ending(CANCELLED)
+        ending = JobResult(CANCELLED)
         raise
     finally:
         if ending:
-            (folder / ENDING_FILE).write_text(json.dumps(vars(ending)))
+            (folder / RESULT_FILE).write_text(json.dumps(vars(ending)))
 
 
 def _end_with_the_host() -> None:

@@ -32,10 +32,10 @@ def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) ->
                 say(line)
 
     if run.is_away():
-        from flash.remote.tracking import Tracker
+        from flash.remote.monitor import JobMonitor
 
         show()
-        Tracker(run).wait(complain, show)
+        JobMonitor(run).wait(complain, show)
     is_running = True
     while is_running:
         # Asked before reading, so that the owner's last words are not missed.

@@ -18,9 +18,9 @@ from flash.launch import dispatch
 from flash.launch.inputs import scratch_folder
 from flash.launch.preview import Preview, preview
 from flash.launch.resume import Resumption
-from flash.remote.order import CANCELLED, Ending
+from flash.remote.job_spec import CANCELLED, JobResult
+from flash.remote.monitor import EventRelay, JobMonitor
 from flash.remote.store import Unreachable
-from flash.remote.tracking import News, Tracker
 from flash.runs.directory import RunDirectory
 
 
@@ -54,9 +54,9 @@ def resume_remotely(run: RunDirectory, resumption: Resumption, step: int | None)
 
 
 def follow(run: RunDirectory, started: float) -> None:
-    tracker = Tracker(run)
+    monitor = JobMonitor(run)
     try:
-        ending = _first_news(tracker) if is_detached() else _watch(run, tracker)
+        ending = _first_news(monitor) if is_detached() else _watch(run, monitor)
     except (Unreachable, _LetGo) as error:
         complain(f"{error}\nFlash has stopped following the run, which goes on.".lstrip())
         print_detached(run)
@@ -93,20 +93,20 @@ def _announce(seen: Preview) -> None:
         say(f"Worker: the Ray cluster at {seen.loaded.config.worker.address}")
 
 
-def _first_news(tracker: Tracker) -> Ending | None:
+def _first_news(monitor: JobMonitor) -> JobResult | None:
     # A cluster has by now said whether it can meet the request. A rented machine takes minutes.
-    return tracker.refresh() if tracker.ticket.kind == "ray" else None
+    return monitor.refresh() if monitor.handle.kind == "ray" else None
 
 
-def _watch(run: RunDirectory, tracker: Tracker) -> Ending:
+def _watch(run: RunDirectory, monitor: JobMonitor) -> JobResult:
     """Ctrl-C cancels, as it does here."""
     interrupts = 0
     with _letting_go(), _Display(run) as display:
         while True:
             try:
                 if interrupts:
-                    tracker.stop(at_once=interrupts > 1)
-                return tracker.wait(say, display.update, may_call_off=not interrupts)
+                    monitor.stop(at_once=interrupts > 1)
+                return monitor.wait(say, display.update, may_call_off=not interrupts)
             except KeyboardInterrupt:
                 if (interrupts := interrupts + 1) > 2:
                     raise _LetGo from None
@@ -134,7 +134,7 @@ class _Display(ExitStack):
 
     def __init__(self, run: RunDirectory) -> None:
         super().__init__()
-        self._run, self._news, self._steps = run, News(run), None
+        self._run, self._news, self._steps = run, EventRelay(run), None
 
     def update(self) -> None:
         record = self._run.record()

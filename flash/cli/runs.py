@@ -53,10 +53,10 @@ def show_run(name: str | None, as_json: bool) -> None:
         ("Started", _started(run)),
         ("Steps", f"{run['step']} of {run['steps']}"),
     ]
-    if ticket := run["remote"]:
-        place = ticket["address"] if ticket["kind"] == "ray" else "SkyPilot"
-        rows.append(("Worker", ", ".join(filter(None, [place, ticket["job"], ticket["note"]]))))
-        rows += [("Storage", ticket["storage"])] * bool(ticket["storage"])
+    if handle := run["remote"]:
+        place = handle["address"] if handle["kind"] == "ray" else "SkyPilot"
+        rows.append(("Worker", ", ".join(filter(None, [place, handle["job"], handle["note"]]))))
+        rows += [("Storage", handle["storage"])] * bool(handle["storage"])
     if last := run["last_step"]:
         rows.append(("Step time", f"{run['median_step_seconds']:.2f} s (median)"))
         metric, label = HEADLINES[run["algorithm"]]
@@ -76,7 +76,7 @@ def show_run(name: str | None, as_json: bool) -> None:
         kind = f" ({run['failure']})" if run.get("failure") else ""
         say(f"error{kind}: {run['error']}", "red")
     # A job can end without touching the record, as when the worker refuses a resume.
-    said = ticket["ending"]["message"] if ticket and ticket["ending"] else ""
+    said = handle["ending"]["message"] if handle and handle["ending"] else ""
     if said and not (run.get("error") and run["error"].partition("\n")[0][:40] in said):
         say(f"the worker's last word: {said}", "red")
 
@@ -101,22 +101,22 @@ def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
 
 
 def _cancel_remotely(run: RunDirectory, at_once: bool) -> None:
+    from flash.remote.monitor import JobMonitor
     from flash.remote.store import Unreachable
-    from flash.remote.tracking import Tracker
 
-    tracker = Tracker(run)
+    monitor = JobMonitor(run)
     with suppress(Unreachable):
-        if tracker.refresh():
+        if monitor.refresh():
             return
     try:
-        tracker.stop(at_once)
+        monitor.stop(at_once)
     except Unreachable as error:
         if not at_once:
             advice = "If the worker is gone for good, --now gives the run up."
             raise Unreachable(f"{error}\nThe run is not cancelled. {advice}") from None
-        tracker.abandon()
-        warn(f"{error}\nThe job {tracker.ticket.job} is given up here, but may still be running.")
-    tracker.wait(complain)
+        monitor.abandon()
+        warn(f"{error}\nThe job {monitor.handle.job} is given up here, but may still be running.")
+    monitor.wait(complain)
 
 
 def print_done(run: RunDirectory, started: float) -> None:

@@ -17,9 +17,10 @@ from flash.launch.preview import Preview
 from flash.launch.records import config_values, dotted, model_record
 from flash.redact import keep_secret
 from flash.remote import mirror, shipping
-from flash.remote.order import SECRET_CONFIG, Order
+from flash.remote.job_spec import SECRET_CONFIG, JobSpec
 from flash.remote.ray.api import RayApi
-from flash.remote.scheduler import Scheduler, Ticket, open_scheduler
+from flash.remote.ray.scheduler import RayScheduler
+from flash.remote.scheduler import JobHandle, Scheduler
 from flash.remote.skypilot.scheduler import SkyPilotScheduler, image_of
 from flash.remote.store import Store, Unreachable, open_store
 from flash.runs.catalog import new_run
@@ -102,12 +103,12 @@ def _submit(
     attempts: int,
     say: Say,
 ) -> None:
-    loaded, rental, earlier = preview.loaded, preview.rental, Ticket.read(run)
+    loaded, rental, earlier = preview.loaded, preview.rental, JobHandle.read(run)
     if rental:
         rental.check_cap()
-    ticket = _new_ticket(run, loaded, earlier)
-    order = Order(
-        ticket.job,
+    handle = _new_handle(run, loaded, earlier)
+    spec = JobSpec(
+        handle.job,
         loaded.algorithm,
         _values(loaded),
         str(run.path),
@@ -122,18 +123,18 @@ def _submit(
     def fill(store: Store) -> None:
         size = f", {gib(bundle.size)}" * (bundle.size >= MIB)
         say(f"Sending {count(len(bundle.files), 'file')}{size}")
-        shipping.send(bundle, store, order.job)
+        shipping.send(bundle, store, spec.job)
         if attempts:
             mirror.push(run, store)
-        order.write(store)
+        spec.write(store)
         # Before the job can exist, so that no kill of this process leaves it unaccounted for.
-        ticket.write(run)
+        handle.write(run)
 
-    worker: Scheduler = SkyPilotScheduler(ticket, rental) if rental else open_scheduler(ticket)
+    scheduler: Scheduler = SkyPilotScheduler(handle, rental) if rental else RayScheduler(handle)
     try:
-        worker.submit(order, _secrets(loaded), fill)
+        scheduler.submit(spec, _secrets(loaded), fill)
     except BaseException as error:
-        if not run.is_away() or _is_called_off(worker):
+        if not run.is_away() or _is_called_off(scheduler):
             earlier.write(run) if earlier else run.ticket_file.unlink(missing_ok=True)
         elif isinstance(error, Unreachable):
             advice = f"The job may have started. 'flash runs cancel {run.path}' makes sure of it."
@@ -143,30 +144,30 @@ def _submit(
         raise
 
 
-def _is_called_off(worker: Scheduler) -> bool:
+def _is_called_off(scheduler: Scheduler) -> bool:
     with suppress(Unreachable):
-        worker.stop(at_once=True)
+        scheduler.stop(at_once=True)
         return True
     return False
 
 
-def _new_ticket(run: RunDirectory, loaded: LoadedConfig, earlier: Ticket | None) -> Ticket:
+def _new_handle(run: RunDirectory, loaded: LoadedConfig, earlier: JobHandle | None) -> JobHandle:
     worker = loaded.config.worker
     words = re.sub(r"[^a-z0-9]+", "-", run.path.name.lower())[:24].strip("-") or "run"
     name = f"{words}-{os.urandom(4).hex()}"
     storage = worker.storage and f"{worker.storage.rstrip('/')}/{name}"
-    ticket = Ticket(
+    handle = JobHandle(
         worker.place, f"flash-{name}", worker.address, storage, worker.python, worker.wait_minutes
     )
-    ticket = replace(ticket, checkpoints=run.checkpoint_steps())
+    handle = replace(handle, checkpoints=run.checkpoint_steps())
     # A resume goes on in the same place, which already holds most of the run.
     if (
         storage
         and earlier
         and (earlier.storage or "").rpartition("/")[0] == storage.rpartition("/")[0]
     ):
-        return replace(ticket, storage=earlier.storage)
-    return ticket
+        return replace(handle, storage=earlier.storage)
+    return handle
 
 
 def _values(loaded: LoadedConfig) -> Record:

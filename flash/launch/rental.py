@@ -42,6 +42,18 @@ class Rental:
     seconds: float
 
     @property
+    def accelerator(self) -> str:
+        return self.offer.accelerator
+
+    @property
+    def highest_price(self) -> float:
+        return self.offer.highest_price
+
+    @property
+    def weight_bytes(self) -> int:
+        return _weight_bytes(self.planned.inputs)
+
+    @property
     def cost(self) -> float:
         return self.offer.price * self.seconds / 3600
 
@@ -125,12 +137,15 @@ def _card(accelerator: str) -> Gpu | None:
     return lookup_gpu(name)
 
 
+def _weight_bytes(inputs: Inputs) -> int:
+    return sum(2 * model.parameters for model in (inputs.shape, inputs.workload.teacher) if model)
+
+
 def _seconds(planned: PlannedRun, steps_done: int) -> float:
     inputs, train = planned.inputs, planned.loaded.config.train
     shape, load, steps = inputs.shape, inputs.workload, max(0, inputs.steps - steps_done)
     held_out = inputs.data.eval.measures.rows if inputs.data and inputs.data.eval else 0
     evaluations = 2 + (steps // train.eval_every if train.eval_every else 0)
     training = run_seconds(shape, load, planned.plan, steps, held_out * evaluations)
-    weights = 2 * (shape.parameters + (load.teacher.parameters if load.teacher else 0))
-    starting = UNSEEN_SECONDS + STARTUP_SECONDS + weights / DOWNLOAD_BYTES_A_SECOND
+    starting = UNSEEN_SECONDS + STARTUP_SECONDS + _weight_bytes(inputs) / DOWNLOAD_BYTES_A_SECOND
     return starting + min(training, 60 * (train.max_minutes or training))

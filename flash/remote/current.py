@@ -19,10 +19,10 @@ def bring_up_to_date(run: RunDirectory, warn: Warn, checkpoint: int | None = Non
     """
     if not run.is_away():
         return
-    from flash.remote.tracking import Tracker
+    from flash.remote.monitor import JobMonitor
 
     try:
-        Tracker(run).refresh(checkpoint)
+        JobMonitor(run).refresh(checkpoint)
     except FlashError as error:
         warn(f"{run.path.name} is shown as it was last seen. {error}")
 

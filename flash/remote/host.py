@@ -23,7 +23,7 @@ from flash.hardware.processes import ProcessFamily
 from flash.redact import SHIPPED_ROOT, copy_redacted, keep_secret
 from flash.remote import mirror, shipping
 from flash.remote.hosting import shipped
-from flash.remote.order import CANCELLED, NOW, SAVE, Ending, Order, Status, job_file
+from flash.remote.job_spec import CANCELLED, NOW, SAVE, JobResult, JobSpec, Status, job_file
 from flash.remote.store import Store, Unreachable
 from flash.runs.directory import RunDirectory
 
@@ -36,7 +36,7 @@ KILL_SECONDS = 20.0
 UNSEEN_SECONDS = 600.0
 """What a rented machine is taken to be billed for before Flash starts on it, and after it ends."""
 SAVING_SECONDS = 180.0
-ORDER_FILE, ENDING_FILE = "order.json", "ending.json"
+SPEC_FILE, RESULT_FILE = "order.json", "ending.json"
 _SHOWN_LINES = 8
 _OVER_THE_CAP = "The run was stopped, since it had spent what worker.max_cost allows."
 
@@ -47,17 +47,17 @@ def take_secrets(secrets: Mapping[str, str]) -> None:
         keep_secret(name)
 
 
-def host(store: Store, job: str) -> Ending:
+def host(store: Store, job: str) -> JobResult:
     earlier = Status.read(store, job) or Status("", time.time())
     if earlier.ending:
         return earlier.ending
     try:
-        return _Host(store, Order.read(store, job), earlier).run()
+        return _Host(store, JobSpec.read(store, job), earlier).run()
     except InputError as error:
-        return conclude(store, job, Ending(error.exit_code, str(error), "bad_config"))
+        return conclude(store, job, JobResult(error.exit_code, str(error), "bad_config"))
 
 
-def conclude(store: Store, job: str, ending: Ending) -> Ending:
+def conclude(store: Store, job: str, ending: JobResult) -> JobResult:
     """Ends a job on which no machine is working."""
     earlier = Status.read(store, job) or Status("", 0.0)
     replace(earlier, note="", time=time.time(), ending=ending).write(store, job)
@@ -65,24 +65,24 @@ def conclude(store: Store, job: str, ending: Ending) -> Ending:
 
 
 class _Host:
-    def __init__(self, store: Store, order: Order, earlier: Status) -> None:
-        self._store, self._order, self._worker = store, order, order.worker
+    def __init__(self, store: Store, spec: JobSpec, earlier: Status) -> None:
+        self._store, self._spec, self._worker = store, spec, spec.worker
         self._began = time.monotonic() - earlier.machine_seconds
-        self._began -= UNSEEN_SECONDS if order.max_seconds else 0
+        self._began -= UNSEEN_SECONDS if spec.max_seconds else 0
         self._status = replace(earlier, has_started=True)
         self._request: bytes | None = None
         self._is_over_the_cap = False
         self._folder = self._make_folder()
-        self._run = RunDirectory(shipped(self._folder, order.run))
+        self._run = RunDirectory(shipped(self._folder, spec.run))
 
-    def run(self) -> Ending:
+    def run(self) -> JobResult:
         self._report("fetching the job's files", insist=True)
-        parts = self._insist(lambda: shipping.receive(self._store, self._order.job, self._folder))
+        parts = self._insist(lambda: shipping.receive(self._store, self._spec.job, self._folder))
         self._insist(lambda: mirror.pull(self._store, self._run, lambda _: True))
         with self._keeping_in_touch():
             ending = self._work()
         if self._is_over_the_cap and ending.code:
-            ending = Ending(1, _OVER_THE_CAP)
+            ending = JobResult(1, _OVER_THE_CAP)
         try:
             self._insist(lambda: mirror.push(self._run, self._store, is_last=True))
         except Unreachable as error:
@@ -92,13 +92,13 @@ class _Host:
         self._status = replace(self._status, ending=ending)
         self._report("", insist=True)
         with suppress(Unreachable):
-            shipping.discard(self._store, self._order.job, parts)
+            shipping.discard(self._store, self._spec.job, parts)
         shutil.rmtree(self._folder.parent, ignore_errors=True)
         return ending
 
     def _make_folder(self) -> Path:
         """A new one for each start, in case a machine that was given up on still writes."""
-        parent = Path(self._worker.shared_folder or tempfile.gettempdir(), self._order.job)
+        parent = Path(self._worker.shared_folder or tempfile.gettempdir(), self._spec.job)
         try:
             parent.mkdir(mode=0o700, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix="", dir=parent))
@@ -108,26 +108,28 @@ class _Host:
                 "worker.shared_folder to a folder that it can."
             ) from None
 
-    def _work(self) -> Ending:
-        order, python = self._order, Path(sys.executable)
-        if order.requirements:
+    def _work(self) -> JobResult:
+        spec, python = self._spec, Path(sys.executable)
+        if spec.requirements:
             from flash.remote.requirements import install_command, layered_python
 
             self._report("installing the requirements")
-            python, file = layered_python(self._folder / "venv"), order.requirements
+            python, file = layered_python(self._folder / "venv"), spec.requirements
             command = install_command(python, shipped(self._folder, file))
             code, output = self._watch(command, Path(file).parent)
             if code and not self._request:
-                return Ending(2, f"{file}: did not install on the worker.\n{output}", "bad_config")
+                return JobResult(
+                    2, f"{file}: did not install on the worker.\n{output}", "bad_config"
+                )
         self._report("")
-        (self._folder / ORDER_FILE).write_text(json.dumps(vars(order)))
+        (self._folder / SPEC_FILE).write_text(json.dumps(vars(spec)))
         command = [str(python), "-P", "-u", "-m", "flash.cli.hosted"]
-        code, output = self._watch(command, Path(order.working_folder))
+        code, output = self._watch(command, Path(spec.working_folder))
         with suppress(FileNotFoundError):
-            return Ending(**json.loads((self._folder / ENDING_FILE).read_bytes()))
+            return JobResult(**json.loads((self._folder / RESULT_FILE).read_bytes()))
         if self._request:
-            return Ending(CANCELLED)
-        return Ending(1, f"Flash ended on the worker with exit code {code}.\n{output}")
+            return JobResult(CANCELLED)
+        return JobResult(1, f"Flash ended on the worker with exit code {code}.\n{output}")
 
     def _watch(self, command: list[str], home_folder: Path) -> tuple[int, str]:
         """Returns the exit code, and the last of the output."""
@@ -174,7 +176,7 @@ class _Host:
             time.sleep(0.1)
 
     def _wanted_stop(self) -> bytes | None:
-        left = (self._order.max_seconds or float("inf")) - (time.monotonic() - self._began)
+        left = (self._spec.max_seconds or float("inf")) - (time.monotonic() - self._began)
         if left < SAVING_SECONDS and self._request != NOW:
             self._is_over_the_cap |= self._request is None
             self._request = NOW if left < KILL_SECONDS else SAVE
@@ -209,7 +211,7 @@ class _Host:
                 thread.join()
 
     def _listen(self) -> None:
-        request = self._store.read(job_file(self._order.job, "stop"))
+        request = self._store.read(job_file(self._spec.job, "stop"))
         if request and self._request != NOW:
             self._request = request
         if time.time() - self._status.time > HEARTBEAT_SECONDS:
@@ -222,10 +224,10 @@ class _Host:
         seconds = time.monotonic() - self._began
         self._status = replace(self._status, note=note, time=time.time(), machine_seconds=seconds)
         if insist:
-            self._insist(lambda: self._status.write(self._store, self._order.job))
+            self._insist(lambda: self._status.write(self._store, self._spec.job))
             return
         with suppress(Unreachable):
-            self._status.write(self._store, self._order.job)
+            self._status.write(self._store, self._spec.job)
 
     def _insist(self, work: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + 60 * self._worker.wait_minutes, 1.0
@@ -233,9 +235,7 @@ class _Host:
             try:
                 return work()
             except Unreachable:
-                is_spent = time.monotonic() - self._began > (
-                    self._order.max_seconds or float("inf")
-                )
+                is_spent = time.monotonic() - self._began > (self._spec.max_seconds or float("inf"))
                 if is_spent or time.monotonic() + pause > deadline:
                     raise
             time.sleep(pause)

@@ -19,8 +19,8 @@ from flash.data.readers.sources import read_source
 from flash.data.rows import ReadLog
 from flash.errors import InputError
 from flash.remote.hosting import shipped
+from flash.remote.job_spec import job_file
 from flash.remote.named_paths import named_paths
-from flash.remote.order import job_file
 from flash.remote.store import Source, Store
 from flash.units import MIB, gib
 
@@ -63,7 +63,7 @@ def gather(loaded: LoadedConfig, run: Path | None = None) -> Bundle:
             f"{error.filename}: cannot be sent ({error.strerror}). Mend it, or list it in "
             "worker.exclude."
         ) from None
-    if loaded.origins.file:  # It may hold a secret, and its values travel in the order.
+    if loaded.origins.file:  # It may hold a secret, and its values travel in the job.
         files.discard(Path(os.path.normpath(loaded.origins.file.absolute())))
     kept = (f for f in files if not ((run and f.is_relative_to(run)) or worker.is_mounted(str(f))))
     return Bundle(

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from flash.remote import order
+from flash.remote import job_spec
 from flash.runs.directory import RunDirectory
 from tests.conftest import train_here, wait_until
 from tests.remote.cluster import Cluster, free_port
@@ -129,7 +129,7 @@ def test_what_the_cluster_cannot_do_is_refused_and_leaves_no_run(
     with monkeypatch.context() as patch:
         patch.setattr("flash.channel.__version__", "9.9.9")
         error = refusal()
-    assert f"has Flash {order.release_name()}, and the job came from Flash 9.9.9" in error
+    assert f"has Flash {job_spec.release_name()}, and the job came from Flash 9.9.9" in error
 
     monkeypatch.setenv("RAY_AUTH_TOKEN", "another-made-up-token")
     assert "refuses the token" in refusal()

@@ -16,8 +16,8 @@ from flash.launch.records import config_values
 from flash.redact import SHIPPED_ROOT
 from flash.remote import shipping
 from flash.remote.hosting import shipped
+from flash.remote.job_spec import SECRET_CONFIG, JobSpec
 from flash.remote.named_paths import named_paths
-from flash.remote.order import SECRET_CONFIG, Order
 from flash.remote.store import open_store
 from tests import tiny
 
@@ -98,7 +98,7 @@ def test_the_config_on_the_worker_names_the_copies_and_is_written_down_as_it_was
     seen = []
     monkeypatch.setattr(hosted, "train_here", seen.append)
     run = str(project / "run")
-    hosted.work(there, Order("job", "grpo", dispatch._values(loaded), run, "/", bundle.paths))
+    hosted.work(there, JobSpec("job", "grpo", dispatch._values(loaded), run, "/", bundle.paths))
     theirs = seen[0].config
     expected = [(key, str(shipped(there, path))) for key, path in named_paths(loaded.config)]
     assert named_paths(theirs) == expected and len(expected) == 7

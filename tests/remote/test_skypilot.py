@@ -19,10 +19,10 @@ from hypothesis import strategies as st
 from flash.config.worker import WorkerConfig
 from flash.launch.rental import cheapest_offers
 from flash.remote import host
-from flash.remote.order import Order, Status
-from flash.remote.scheduler import Ticket
+from flash.remote.job_spec import JobSpec, Status
+from flash.remote.scheduler import JobHandle
 from flash.remote.skypilot import cli as sky_cli
-from flash.remote.skypilot import scheduler as sky_worker
+from flash.remote.skypilot import scheduler as sky_scheduler
 from flash.remote.store import open_store
 from flash.runs.directory import RunDirectory
 from tests import shapes, tiny
@@ -181,14 +181,14 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
 @linux_only
 def test_the_machine_stops_itself_at_the_spending_cap(sky, submit, flash, remote_project):
     run, _ = submit("worker.max_cost=2", "worker.backend=embedded")
-    ticket = Ticket.read(run)
-    store = open_store(ticket.storage)
-    allowed = Order.read(store, ticket.job).max_seconds
+    handle = JobHandle.read(run)
+    store = open_store(handle.storage)
+    allowed = JobSpec.read(store, handle.job).max_seconds
     assert allowed == 2 / yaml.safe_load(sky["task"])["resources"]["max_hourly_cost"] * 3600
 
     # An earlier machine has used nearly all of it, and this one is at work when the rest goes.
     used = allowed - host.UNSEEN_SECONDS - host.SAVING_SECONDS - 1.5
-    replace(Status("", 0), machine_seconds=used).write(store, ticket.job)
+    replace(Status("", 0), machine_seconds=used).write(store, handle.job)
     with sky.boot(remote_project / ".disk") as process:
         assert process.wait() == 1
 
@@ -272,9 +272,9 @@ def test_the_machine_is_sent_the_commit_that_was_checked_here(submit, tmp_path, 
     with serving_hub(monkeypatch, tmp_path / ".cache") as hub:
         commit = hub.push("team/tiny", tiny.save_model(tmp_path / ".model"), "v1")
         run, _ = submit("model=team/tiny", "revision=v1")
-    ticket = Ticket.read(run)
-    order = Order.read(open_store(ticket.storage), ticket.job)
-    assert order.config["revision"] == run.record()["revision"] == commit
+    handle = JobHandle.read(run)
+    spec = JobSpec.read(open_store(handle.storage), handle.job)
+    assert spec.config["revision"] == run.record()["revision"] == commit
 
 
 def test_a_machine_that_fails_without_a_word_fails_the_run(sky, submit, flash):
@@ -321,7 +321,7 @@ def test_skypilot_itself_takes_the_task_and_the_commands(sky, submit, flash, tmp
     dockerfile = (HERE.parents[1] / "Dockerfile.worker").read_text()
     assert launch["runpod_user"] == re.search(r"useradd .* (\w+) \\", dockerfile)[1]
     assert real["no_controller"] == sky_cli.NO_CONTROLLER and not real["restarts_the_controller"]
-    assert {s: s.startswith(sky_worker.ENDED) for s in real["ended"]} == real["ended"]
+    assert {s: s.startswith(sky_scheduler.ENDED) for s in real["ended"]} == real["ended"]
 
     answers = {tuple(call): text for call, text in zip(calls, real["outputs"], strict=True)}
     monkeypatch.setattr(sky_cli, "_run", lambda *words: answers[words])
@@ -329,5 +329,5 @@ def test_skypilot_itself_takes_the_task_and_the_commands(sky, submit, flash, tmp
     assert (offer.gpu.key, offer.price) == ("l4", 0.8)
     assert (
         "FAILED_SETUP. A reason."
-        in sky_worker.SkyPilotScheduler(replace(Ticket.read(run), job="a")).ending().message
+        in sky_scheduler.SkyPilotScheduler(replace(JobHandle.read(run), job="a")).result().message
     )

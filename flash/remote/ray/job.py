@@ -22,11 +22,11 @@ from flash.errors import FlashError, InputError, count
 from flash.redact import redact
 from flash.remote import mirror
 from flash.remote.host import conclude, take_secrets
-from flash.remote.order import (
+from flash.remote.job_spec import (
     CANCELLED,
     SAVE,
-    Ending,
-    Order,
+    JobResult,
+    JobSpec,
     Status,
     check_release,
     job_file,
@@ -34,14 +34,14 @@ from flash.remote.order import (
 from flash.remote.ray.api import package_name
 from flash.remote.ray.needs import Needs, Resources, describe
 from flash.remote.ray.nodes import HeadStore, refusal_of, start_host
-from flash.remote.ray.scheduler import REFUSAL, shelf_folder
+from flash.remote.ray.scheduler import REFUSAL, log_store_folder
 from flash.remote.store import FolderStore, Store, Unreachable, open_store
 
 POLL_SECONDS = 0.5
 
 
-class _Over(Exception):
-    def __init__(self, ending: Ending) -> None:
+class _JobEnded(Exception):
+    def __init__(self, ending: JobResult) -> None:
         self.ending = ending
 
 
@@ -57,24 +57,24 @@ class JobDriver:
         os.environ.update(envelope["env"])
         take_secrets(self._secrets)
         self._storage: str | None = envelope["storage"]
-        self._store = open_store(self._storage) if self._storage else FolderStore(_shelf(job))
+        self._store = open_store(self._storage) if self._storage else FolderStore(_log_store(job))
         for name, parts in envelope["files"].items():
             self._store.write(name, b"".join(self._take(part) or b"" for part in parts))
-        self._order = Order.read(self._store, job)
+        self._spec = JobSpec.read(self._store, job)
 
-    def run(self) -> Ending:
+    def run(self) -> JobResult:
         try:
             return self._until_done()
-        except _Over as over:
-            ending = over.ending
+        except _JobEnded as ended:
+            ending = ended.ending
         except InputError as error:
-            ending = Ending(error.exit_code, str(error), "bad_config")
+            ending = JobResult(error.exit_code, str(error), "bad_config")
         return conclude(self._store, self._job, ending)
 
-    def _until_done(self) -> Ending:
-        needs = Needs.of(self._order.worker, _live_nodes())
+    def _until_done(self) -> JobResult:
+        needs = Needs.of(self._spec.worker, _live_nodes())
         _check_possible(needs)
-        theirs = self._storage or HeadStore(_shelf(self._job))
+        theirs = self._storage or HeadStore(_log_store(self._job))
         losses, furthest, note = 0, 0, f"waiting for {needs}"
         while True:
             self._note(note)
@@ -83,52 +83,52 @@ class JobDriver:
                     return ending
             newest = max(mirror.checkpoint_steps(mirror.read_manifest(self._store)), default=0)
             losses, furthest = 1 if newest > furthest else losses + 1, newest
-            if losses > self._order.config["supervisor"]["max_retries"]:
-                times = count(losses, "time")
-                raise _Over(Ending(1, f"The run lost its node {times} without a new checkpoint."))
+            if losses > self._spec.config["supervisor"]["max_retries"]:
+                problem = f"The run lost its node {count(losses, 'time')} without a new checkpoint."
+                raise _JobEnded(JobResult(1, problem))
             note = f"a node was lost; waiting for {needs}, to go on from step {newest}"
 
     @contextmanager
     def _reserved(self, needs: Needs) -> Iterator[dict[str, Any]]:
         names = (f"node-{number}-{os.urandom(4).hex()}" for number in range(needs.nodes))
         groups = {n: ray.util.placement_group(needs.bundles(), "STRICT_PACK", n) for n in names}
-        minutes = self._order.worker.wait_minutes
+        minutes = self._spec.worker.wait_minutes
         deadline = time.monotonic() + 60 * minutes
         try:
             while not all(group.wait(POLL_SECONDS) for group in groups.values()):
                 if self._pass_on_a_stop():
-                    raise _Over(Ending(CANCELLED))
+                    raise _JobEnded(JobResult(CANCELLED))
                 if time.monotonic() > deadline:
                     problem = (
                         f"The run waited {minutes:g} minutes for {needs}. The cluster has "
                         f"{_inventory(_live_nodes())}. Free or add some, or raise "
                         "worker.wait_minutes."
                     )
-                    raise _Over(Ending(1, problem))
+                    raise _JobEnded(JobResult(1, problem))
             yield groups
         finally:
             for group in groups.values():
                 ray.util.remove_placement_group(group)
 
-    def _attend(self, groups: dict[str, Any], store: Store | str) -> Ending | None:
+    def _attend(self, groups: dict[str, Any], store: Store | str) -> JobResult | None:
         """None if a node was lost."""
         try:
-            task, others = start_host(self._order, groups, store, self._secrets)
+            task, others = start_host(self._spec, groups, store, self._secrets)
             while not ray.wait([task], timeout=POLL_SECONDS)[0]:
                 self._pass_on_a_stop()
                 if others and others - {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
                     ray.cancel(task, force=True)
-            ending: Ending = ray.get(task)
+            ending: JobResult = ray.get(task)
             return ending
         except RayTaskError as error:
             if isinstance(error.cause, FlashError | OSError):
-                raise _Over(
-                    Ending(getattr(error.cause, "exit_code", 1), str(error.cause))
+                raise _JobEnded(
+                    JobResult(getattr(error.cause, "exit_code", 1), str(error.cause))
                 ) from None
-            raise refusal_of(error, self._order) from None
+            raise refusal_of(error, self._spec) from None
         except RayError:
             if self._pass_on_a_stop():
-                raise _Over(Ending(CANCELLED)) from None
+                raise _JobEnded(JobResult(CANCELLED)) from None
             return None
 
     def _pass_on_a_stop(self) -> bool:
@@ -176,8 +176,8 @@ def _inventory(nodes: list[Resources]) -> str:
     return ", ".join(f"{count(number, 'node')} with {kind}" for kind, number in kinds)
 
 
-def _shelf(job: str) -> Path:
-    return Path(ray._private.worker._global_node.get_logs_dir_path(), shelf_folder(job))
+def _log_store(job: str) -> Path:
+    return Path(ray._private.worker._global_node.get_logs_dir_path(), log_store_folder(job))
 
 
 def main(command: str, job: str, release: str = "") -> int:
@@ -186,7 +186,7 @@ def main(command: str, job: str, release: str = "") -> int:
             check_release(release, "The cluster")
         ray.init(namespace=job, logging_level=logging.ERROR)
         if command == "forget":
-            shutil.rmtree(_shelf(Path(job).name), ignore_errors=True)
+            shutil.rmtree(_log_store(Path(job).name), ignore_errors=True)
             return 0
         driver = JobDriver(job)
     except FlashError as error:

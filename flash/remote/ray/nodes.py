@@ -18,7 +18,7 @@ from flash.hardware.cards import VISIBLE
 from flash.hardware.machine import local_gpus
 from flash.hardware.nodes import CLUSTER_VARIABLE
 from flash.remote.host import host, take_secrets
-from flash.remote.order import Ending, Order, check_release
+from flash.remote.job_spec import JobResult, JobSpec, check_release
 from flash.remote.store import FolderStore, Store, Unreachable, open_store
 
 # A Ray that Flash starts must not take itself for a part of this job.
@@ -63,18 +63,18 @@ class _Sighting:
 
 
 def start_host(
-    order: Order, groups: dict[str, Any], store: Store | str, secrets: Mapping[str, str]
+    spec: JobSpec, groups: dict[str, Any], store: Store | str, secrets: Mapping[str, str]
 ) -> tuple[Any, set[str]]:
     """Returns the task, and the nodes beside its own that it cannot do without."""
     task = ray.remote(max_retries=0, max_calls=1, runtime_env=_FULL_PRIORITY)(_host)
-    variables, first = dict(order.worker.env), next(iter(groups.values()))
+    variables, first = dict(spec.worker.env), next(iter(groups.values()))
     if len(groups) == 1:
         (bundle,), others = first.bundle_specs, set[str]()
         place = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
         place["scheduling_strategy"] = InGroup(first)
         variables |= {} if place["num_gpus"] else {VISIBLE: ""}
     else:
-        sightings = _survey(order, list(groups.values()))
+        sightings = _survey(spec, list(groups.values()))
         # The plan is made on the leading node, and has to hold for all.
         leader = min(sightings, key=lambda cards: min(card.free_bytes for card in cards))
         others = {cards[0].node for cards in sightings}
@@ -83,12 +83,12 @@ def start_host(
         cluster = {"address": context.gcs_address, "namespace": context.namespace}
         variables[CLUSTER_VARIABLE] = json.dumps(cluster | {"groups": list(groups)})
         variables[VISIBLE] = ",".join(card.card for card in leader)
-    return task.options(**place).remote(store, order.job, variables, dict(secrets)), others
+    return task.options(**place).remote(store, spec.job, variables, dict(secrets)), others
 
 
 def _host(
     store: Store | str, job: str, variables: dict[str, str], secrets: dict[str, str]
-) -> Ending:
+) -> JobResult:
     for name in _JOB_VARIABLES:
         os.environ.pop(name, None)
     os.environ.update(variables)
@@ -96,9 +96,9 @@ def _host(
     return host(open_store(store) if isinstance(store, str) else store, job)
 
 
-def _survey(order: Order, groups: list[Any]) -> list[list[_Sighting]]:
+def _survey(spec: JobSpec, groups: list[Any]) -> list[list[_Sighting]]:
     """Refuses nodes with another Flash, or without the shared folder."""
-    marker = Path(order.worker.shared_folder or "", f".{order.job}-{os.urandom(4).hex()}")
+    marker = Path(spec.worker.shared_folder or "", f".{spec.job}-{os.urandom(4).hex()}")
 
     def on(group: Any, bundle: int, work: Any, *arguments: object) -> Any:
         task = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(work)
@@ -108,22 +108,22 @@ def _survey(order: Order, groups: list[Any]) -> list[list[_Sighting]]:
         ray.get(on(groups[0], 0, _leave, marker))
         try:
             pending = [
-                [on(group, n, _look, order.release, marker) for n in range(group.bundle_count)]
+                [on(group, n, _look, spec.release, marker) for n in range(group.bundle_count)]
                 for group in groups
             ]
             return [ray.get(tasks) for tasks in pending]
         finally:
             ray.get(on(groups[0], 0, _remove, marker))
     except RayTaskError as error:
-        raise refusal_of(error, order) from None
+        raise refusal_of(error, spec) from None
 
 
-def refusal_of(error: Any, order: Order) -> InputError:
+def refusal_of(error: Any, spec: JobSpec) -> InputError:
     if isinstance(error.cause, InputError):
         return error.cause
     return InputError(
         f"A node cannot run this job: {str(error.cause).strip().splitlines()[-1]}\n  Every node "
-        f"needs Flash {order.release}."
+        f"needs Flash {spec.release}."
     )
 
 

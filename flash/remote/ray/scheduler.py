@@ -1,4 +1,4 @@
-"""A Ray cluster as a worker, through the Jobs API. ray_job.py is what the job runs."""
+"""Runs a job on a Ray cluster, through the Jobs API. job.py is what the job runs."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from flash.channel import default_image, release_name
 from flash.errors import InputError
-from flash.remote.order import CANCELLED, NOW, Ending, Order, Status
+from flash.remote.job_spec import CANCELLED, NOW, JobResult, JobSpec, Status
 from flash.remote.ray.api import RayApi, package_name
-from flash.remote.scheduler import Ticket
+from flash.remote.scheduler import JobHandle
 from flash.remote.store import Source, Store, Unreachable, open_store
 from flash.units import GIB, MIB, gib
 
@@ -23,95 +23,95 @@ LARGEST_UPLOAD = 2 * GIB
 STOP_SECONDS = 3600
 
 
-def shelf_folder(job: str) -> str:
+def log_store_folder(job: str) -> str:
     """Without worker.storage, the store is here in the head's log folder, which the API serves."""
     return f"flash/{job}"
 
 
 class RayScheduler:
-    def __init__(self, ticket: Ticket) -> None:
-        assert ticket.address
-        self._ticket, self._api = ticket, RayApi(ticket.address)
+    def __init__(self, handle: JobHandle) -> None:
+        assert handle.address
+        self._handle, self._api = handle, RayApi(handle.address)
         self._store: Source = (
-            open_store(ticket.storage) if ticket.storage else _Shelf(self._api, ticket.job)
+            open_store(handle.storage) if handle.storage else _LogStore(self._api, handle.job)
         )
 
     def submit(
-        self, order: Order, secrets: Mapping[str, str], fill: Callable[[Store], None]
+        self, spec: JobSpec, secrets: Mapping[str, str], fill: Callable[[Store], None]
     ) -> None:
-        storage, packages = self._ticket.storage, _Packages(self._api, order.job)
+        storage, packages = self._handle.storage, _Packages(self._api, spec.job)
         self._api.check()
         try:
             fill(open_store(storage) if storage else packages)
             # A job's runtime_env is shown to anyone who lists jobs, so the secrets go this way.
-            envelope = {"storage": storage, "env": order.worker.env, "secrets": dict(secrets)}
+            envelope = {"storage": storage, "env": spec.worker.env, "secrets": dict(secrets)}
             packages.put("envelope", json.dumps(envelope | {"files": packages.files}).encode())
         finally:
             packages.let_expire()
         self._api.submit(
             {
-                "submission_id": order.job,
-                "entrypoint": self._entrypoint("run", order.release),
+                "submission_id": spec.job,
+                "entrypoint": self._entrypoint("run", spec.release),
                 "runtime_env": {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}},
-                "metadata": {"flash": order.release},
+                "metadata": {"flash": spec.release},
             }
         )
-        self._await_a_word()
+        self._await_status()
 
     def store(self) -> Source:
         return self._store
 
-    def ending(self) -> Ending | None:
-        job, address = self._api.job(self._ticket.job), self._api.address
+    def result(self) -> JobResult | None:
+        job, address = self._api.job(self._handle.job), self._api.address
         if job is None:
-            return Ending(1, f"The Ray cluster at {address} no longer knows the job.")
+            return JobResult(1, f"The Ray cluster at {address} no longer knows the job.")
         if job["status"] in ("PENDING", "RUNNING"):
             return None
         said = job.get("message") or ""
         if job["status"] == "STOPPED":
-            return Ending(CANCELLED)
+            return JobResult(CANCELLED)
         if REFUSAL in said:
-            return Ending(2, said.rpartition(REFUSAL)[2].strip(), "bad_config")
+            return JobResult(2, said.rpartition(REFUSAL)[2].strip(), "bad_config")
         if job.get("driver_exit_code") == 127 or re.search(r"No module named '?flash", said):
             lack = (
-                f"The cluster's {self._ticket.python or 'python3'} has no Flash that takes jobs, "
+                f"The cluster's {self._handle.python or 'python3'} has no Flash that takes jobs, "
                 f"and this is Flash {release_name()}. Run the image {default_image()} there, "
                 "install this version, or set worker.python."
             )
-            return Ending(2, lack, "bad_config")
+            return JobResult(2, lack, "bad_config")
         last_lines = "\n  ".join(said.strip().splitlines()[-8:])
-        return Ending(1, f"Ray ended the job {self._ticket.job}:\n  {last_lines}")
+        return JobResult(1, f"Ray ended the job {self._handle.job}:\n  {last_lines}")
 
     def stop(self, at_once: bool) -> None:
         if at_once:
-            packages = _Packages(self._api, self._ticket.job)
+            packages = _Packages(self._api, self._handle.job)
             packages.put("stop", NOW)
             packages.let_expire()
-        self._api.stop(self._ticket.job)
+        self._api.stop(self._handle.job)
 
     def release(self) -> None:
-        if isinstance(self._store, _Shelf) and self._store.node:
+        if isinstance(self._store, _LogStore) and self._store.node:
             here = {"ray.io/node-id": self._store.node}
             entrypoint = self._entrypoint("forget")
             self._api.submit({"entrypoint": entrypoint, "entrypoint_label_selector": here})
 
     def _entrypoint(self, command: str, *arguments: str) -> str:
-        python = self._ticket.python or "python3"
-        words = [python, "-P", "-m", JOB_MODULE, command, self._ticket.job, *arguments]
+        python = self._handle.python or "python3"
+        words = [python, "-P", "-m", JOB_MODULE, command, self._handle.job, *arguments]
         return f"exec {shlex.join(words)}"
 
-    def _await_a_word(self) -> None:
-        """The job's first comes once it knows that the cluster can meet the request."""
-        deadline = time.monotonic() + 60 * self._ticket.wait_minutes
+    def _await_status(self) -> None:
+        """The job writes its first once it knows that the cluster can meet the request."""
+        deadline = time.monotonic() + 60 * self._handle.wait_minutes
         # From here on the job exists, and a lost connection is for whoever follows it.
         with suppress(Unreachable):
-            while time.monotonic() < deadline and not self.ending():
-                if Status.read(self._store, self._ticket.job):
+            while time.monotonic() < deadline and not self.result():
+                if Status.read(self._store, self._handle.job):
                     return
                 time.sleep(0.2)
 
 
-class _Shelf:
+class _LogStore:
     def __init__(self, api: RayApi, job: str) -> None:
         self._api, self._job = api, job
         self.node: str | None = None
@@ -120,7 +120,7 @@ class _Shelf:
         self.node = self.node or (self._api.job(self._job) or {}).get("driver_node_id")
         if self.node is None:
             return None
-        return self._api.read_file(self.node, f"{shelf_folder(self._job)}/{name}")
+        return self._api.read_file(self.node, f"{log_store_folder(self._job)}/{name}")
 
 
 class _Packages:

@@ -32,7 +32,7 @@ def check_release(theirs: str, worker: str = "The worker") -> None:
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """Paths are those of the user's machine. Nothing in it is secret."""
 
     job: str
@@ -41,7 +41,7 @@ class Order:
     run: str
     working_folder: str
     shipped_paths: list[str]
-    """Those in the config whose files come with the order."""
+    """Those in the config whose files come with the job."""
     requirements: str | None = None
     attempts: int = 0
     """How many the run had made before this job."""
@@ -58,7 +58,7 @@ class Order:
         store.write(job_file(self.job, "order.json"), json.dumps(asdict(self)).encode())
 
     @classmethod
-    def read(cls, store: Source, job: str) -> "Order":
+    def read(cls, store: Source, job: str) -> "JobSpec":
         if (data := store.read(job_file(job, "order.json"))) is None:
             raise InputError(
                 "The worker does not find the job in worker.storage. That has to be one place for "
@@ -70,7 +70,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     code: int
     """As `flash train` would exit."""
     message: str = ""
@@ -84,7 +84,7 @@ class Status:
     machine_seconds: float = 0.0
     has_started: bool = False
     """Whether a machine has ever taken the job."""
-    ending: Ending | None = None
+    ending: JobResult | None = None
     """Set only once all of the run's files are in the store."""
 
     def write(self, store: Store, job: str) -> None:
@@ -96,6 +96,6 @@ class Status:
             return None
         try:
             ending = (values := json.loads(data)).pop("ending")
-            return cls(**values, ending=ending and Ending(**ending))
+            return cls(**values, ending=ending and JobResult(**ending))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Unreachable(f"The stored status of the job {job} is damaged.") from None

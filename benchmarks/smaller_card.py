@@ -12,8 +12,8 @@ import torch
 from flash.backends.verl.mirrors import ROLLOUT
 from flash.config.load import load_config
 from flash.launch.inputs import scratch_folder
-from flash.launch.local import execute, make_job
-from flash.launch.planning import plan_run
+from flash.launch.local import execute
+from flash.launch.planning import make_job, plan_run
 
 
 def hold_all_but(size: int) -> tuple[torch.Tensor, float]:

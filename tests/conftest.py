@@ -98,13 +98,12 @@ def flash(monkeypatch, capfd):
 def make_job(project, tmp_path_factory):
     """The job that `flash train` would hand to a backend."""
     from flash.config.load import load_config
-    from flash.launch import local
-    from flash.launch.planning import plan_run
+    from flash.launch import planning
 
     def make(*assignments, algorithm="grpo"):
         scratch = tmp_path_factory.mktemp("scratch")
-        planned = plan_run(load_config(algorithm, None, assignments), scratch, will_train=False)
-        job = local.make_job(planned, scratch)
+        loaded = load_config(algorithm, None, assignments)
+        job = planning.make_job(planning.plan_run(loaded, scratch, will_train=False), scratch)
         job.run.log_file.parent.mkdir(parents=True)
         return job
 
@@ -130,7 +129,7 @@ def backend_here(monkeypatch):
             attempt._relay()
 
     monkeypatch.setattr(Attempt, "supervise", supervise)
-    monkeypatch.setattr("flash.cli.train.backend_standing_by", lambda *_: nullcontext())
+    monkeypatch.setattr("flash.launch.local.backend_standing_by", lambda *_: nullcontext())
 
 
 def many_held_out_rows(project):

@@ -35,7 +35,7 @@ def keep_children_here(monkeypatch):
 
     monkeypatch.setattr("flash.hardware.machine.usable_cpus", lambda: 1)  # One reward worker.
     monkeypatch.setattr(Attempt, "supervise", supervise)
-    monkeypatch.setattr("flash.cli.train.backend_standing_by", lambda *_: nullcontext())
+    monkeypatch.setattr("flash.launch.local.backend_standing_by", lambda *_: nullcontext())
     monkeypatch.setattr("flash.evaluation.evaluate.standing_by", lambda _: nullcontext())
 
 

@@ -10,11 +10,13 @@ from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from flash import launch
 from flash.api.results import Evaluation, Plan
 from flash.api.values import PathLike, Values, plain
-from flash.cli.output import hushed
-from flash.cli.progress import waiting
 from flash.config.load import Draft
+from flash.display.observer import ConsoleObserver
+from flash.display.output import hushed
+from flash.display.progress import waiting
 from flash.errors import InputError
 from flash.evaluation.request import EVALUATION_KEYS, Request
 from flash.evaluation.request import Options as EvaluationOptions
@@ -112,7 +114,7 @@ class Run:
         quiet: bool = False,
     ) -> Evaluation:
         """As `flash eval`."""
-        from flash.cli.evaluate import run_evaluation
+        from flash.display.evaluation import run_evaluation
 
         options = EvaluationOptions(plain(data), samples, os.fspath(against), measure, pass_mark)
         with hushed(quiet):
@@ -171,18 +173,13 @@ class Run:
 
     def resume(self, values: Values | None = None, *, quiet: bool = False) -> "Run":
         """As `flash runs resume`."""
-        from flash.cli.train import resume_training
-
         with hushed(quiet):
-            resume_training(self._run, self._step, _assignments(values or {}), as_json=False)
+            launch.resume(self._run, self._step, _assignments(values or {}), ConsoleObserver())
         return Run(self.path)
 
     def cancel(self, now: bool = False) -> None:
         """As `flash runs cancel`, for a run that another process owns."""
-        from flash.cli.runs import cancel_run
-
-        with hushed(True):
-            cancel_run(str(self.path), now, as_json=False)
+        launch.cancel(self._directory, now, ConsoleObserver())
 
     def _trained(self, values: Values | None, usable_keys: tuple[str, ...]) -> Trained:
         return find_trained(os.fspath(self)).changed(plain(values or {}), usable_keys)

@@ -135,10 +135,11 @@ def train(
     detach: Detach = False,
 ) -> None:
     """Train a LoRA adapter."""
-    from flash.cli.arguments import load, refuse_used_output
+    from flash.cli.arguments import load
+    from flash.launch import refuse_used_output
 
     loaded = load(algorithm, words)
-    refuse_used_output(loaded)
+    refuse_used_output(loaded)  # Here too, so that --detach refuses at once.
     from flash.cli.train import run_training
 
     _start(detach and not dry_run, run_training, loaded, dry_run)
@@ -384,7 +385,7 @@ def runs_resume(
 ) -> None:
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
     from flash.cli.arguments import leading_path
-    from flash.cli.output import warn
+    from flash.display.output import warn
     from flash.remote.current import find_current_run
     from flash.runs.catalog import named_step
 
@@ -401,7 +402,7 @@ def _trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained"
     from flash.launch.trained import find_trained
 
     name, assignments = leading_path(words, os.path.isdir)
-    from flash.cli.output import warn
+    from flash.display.output import warn
 
     return find_trained(name, warn).changed(dict(map(parse_assignment, assignments)), usable_keys)
 
@@ -427,7 +428,7 @@ def run_command(command: Callable[[], object]) -> None:
         try:
             command()
         except FlashError as error:
-            from flash.cli.output import complain
+            from flash.display.output import complain
 
             complain(str(error))
             sys.exit(error.exit_code)

@@ -10,7 +10,6 @@ from flash.config.origins import COMMAND_LINE
 from flash.config.rules import keep_secrets
 from flash.config.schema import Algorithm
 from flash.errors import InputError
-from flash.runs.directory import RunDirectory
 
 
 def load(
@@ -38,11 +37,3 @@ def leading_path(
     if words and ("=" not in words[0] or exists(words[0])):
         return words[0], words[1:]
     return None, words or []
-
-
-def refuse_used_output(loaded: LoadedConfig) -> None:
-    try:
-        if loaded.config.output:
-            RunDirectory(Path(loaded.config.output)).check_unused()
-    except (InputError, OSError) as error:
-        raise loaded.origins.refuse("output", str(error)) from None

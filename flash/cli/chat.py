@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from flash.cli.output import complain, console, growing, say, warn
-from flash.cli.progress import waiting
+from flash.display.output import complain, console, growing, say, warn
+from flash.display.progress import waiting
 from flash.errors import InputError
 from flash.launch.trained import Trained
 from flash.serving.conversation import Conversation

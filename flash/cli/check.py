@@ -1,61 +1,48 @@
 """`flash check`."""
 
-from functools import partial
+from collections.abc import Sequence
+from itertools import groupby, pairwise
 
-from flash.cli.output import number, quote_block, say, short_path, table, warn
-from flash.cli.trial import print_mask, show_trial
+from flash import launch
 from flash.config.load import LoadedConfig
+from flash.data.chat import Chat
 from flash.data.measures import Measures
 from flash.data.prepare import PreparedData
+from flash.display.observer import ConsoleObserver
+from flash.display.output import number, quote_block, say, table
 from flash.environments.pools import Pools
-from flash.environments.probe import Probe, probe_reward
-from flash.errors import InputError, count
-from flash.hardware.machine import this_machine
-from flash.launch.inputs import Inputs, read_inputs, scratch_folder
-from flash.launch.planning import machine_findings
-from flash.launch.trials import check_pools, trial_pools
-
-SHOWN_CHARACTERS = 48
+from flash.environments.probe import Probe
+from flash.errors import count
+from flash.launch.advice import short_path
+from flash.launch.checks import clipped
+from flash.rollouts.scored import Rollout, Rollouts
 
 
 def check_inputs(loaded: LoadedConfig, episodes: int | None = None) -> None:
-    with scratch_folder() as scratch, trial_pools(loaded) as pools:
-        inputs = read_inputs(loaded, scratch)
-        check_pools(pools, loaded, inputs)
-        _check_without_model(loaded, inputs, pools)
-        if pools.rewards or pools.environments:
-            show_trial(pools, loaded, inputs, scratch, episodes)
-    if loaded.config.worker.place == "local":
-        for finding in machine_findings(loaded, this_machine(loaded.config.worker.gpus)):
-            warn(finding.detail)
-    say(f"\nReady: {count(inputs.steps, 'step')} to train.", "bold green")
+    steps = launch.check(loaded, _CheckObserver(), episodes)
+    say(f"\nReady: {count(steps, 'step')} to train.", "bold green")
 
 
-def _check_without_model(loaded: LoadedConfig, inputs: Inputs, pools: Pools) -> None:
-    assert inputs.chat and inputs.data
-    store, probes = inputs.data.train.examples, []
-    examples = store.take(range(min(2, len(store))))
-    # Made-up completions are single turns, which an episode's reward never gets.
-    if pools.rewards and not pools.environments:
-        encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
-        probes = probe_reward(pools.rewards, examples, encode)
-    _print_data(inputs.data)
-    if loaded.algorithm == "sft":
-        example = examples[0]
-        total = count(len(example.tokens), "token")
-        say(f"\nThe first example: {example.trained_tokens:,} of its {total} are trained", "bold")
-        print_mask(inputs.chat, example.tokens, example.trained)
-    elif pools.environments:
-        names = [tool["function"]["name"] for tool in pools.environments.offer.tools]
-        say(f"\nRollouts are episodes. Tools: {', '.join(names) or 'none'}.")
-    else:
-        say("\nThe first prompt, as the model sees it", "bold")
-        quote_block(inputs.chat.spell(examples[0].tokens))
-    if probes:
-        _print_probes(probes)
-    for warning in inputs.warnings:
-        warn(warning)
-    _judge_probes(probes)
+class _CheckObserver(ConsoleObserver):
+    def read(self, chat: Chat, data: PreparedData, pools: Pools, probes: list[Probe]) -> None:
+        _print_data(data)
+        (example,) = data.train.examples.take([0])
+        if data.train.measures.is_sft:
+            share = f"{example.trained_tokens:,} of its {count(len(example.tokens), 'token')}"
+            say(f"\nThe first example: {share} are trained", "bold")
+            print_mask(chat, example.tokens, example.trained)
+        elif pools.environments:
+            names = [tool["function"]["name"] for tool in pools.environments.offer.tools]
+            say(f"\nRollouts are episodes. Tools: {', '.join(names) or 'none'}.")
+        else:
+            say("\nThe first prompt, as the model sees it", "bold")
+            quote_block(chat.spell(example.tokens))
+        if probes:
+            _print_probes(probes)
+
+    def played(self, chat: Chat, rollouts: Rollouts) -> None:
+        _print_extremes(chat, rollouts.flat)
+        _print_groups(rollouts)
 
 
 def _print_data(data: PreparedData) -> None:
@@ -95,7 +82,7 @@ def _print_probes(probes: list[Probe]) -> None:
             (
                 probe.example.place.rpartition("/")[2],
                 probe.label,
-                _clipped(probe.completion),
+                clipped(probe.completion),
                 "error" if probe.score.error else number(probe.score.value),
                 "  ".join(f"{name} {number(part)}" for name, part in probe.score.parts.items()),
             )
@@ -105,18 +92,43 @@ def _print_probes(probes: list[Probe]) -> None:
     )
 
 
-def _judge_probes(probes: list[Probe]) -> None:
-    if failed := [probe for probe in probes if probe.score.error]:
-        account = (
-            f"The reward failed on {len(failed)} of {len(probes)} completions, and a model can "
-            f"write anything. On {_clipped(failed[0].completion)}:\n{failed[0].score.error}"
-        )
-        if len(failed) == len(probes):
-            raise InputError(account)
-        warn(account)
-    elif len({probe.score.value for probe in probes}) == 1:
-        warn("Every completion got the same reward. A reward teaches only where it differs.")
+def print_mask(chat: Chat, tokens: list[int], trained: Sequence[tuple[int, int]]) -> None:
+    """A label in the margin shows the mask where colour cannot."""
+    edges = [0, *(edge for span in trained for edge in span), len(tokens)]
+    for index, (start, end) in enumerate(pairwise(edges)):
+        label, style = ("trained", "bold green") if index % 2 else ("", "dim")
+        # A line also ends where the mask changes, so real line breaks are spelt out.
+        text = chat.spell(tokens[start:end]).replace("\n", "\\n\n")
+        for line in filter(None, text.split("\n")):
+            say(f"  {label:7} | {line}", style)
 
 
-def _clipped(text: str) -> str:
-    return repr(text if len(text) <= SHOWN_CHARACTERS else "..." + text[-SHOWN_CHARACTERS:])
+def _print_extremes(chat: Chat, rollouts: list[Rollout]) -> None:
+    scored = [rollout for rollout in rollouts if rollout.score.value is not None]
+    ranked = sorted(scored, key=lambda rollout: rollout.score.value or 0.0)
+    shown = {"An episode": (ranked or rollouts)[0]}
+    if ranked and ranked[0].score.value != ranked[-1].score.value:
+        shown = {"The best episode": ranked[-1], "The worst": ranked[0]}
+    for title, rollout in shown.items():
+        parts = "".join(f", {name} {number(part)}" for name, part in rollout.score.parts.items())
+        say(f"\n{title}: reward {number(rollout.score.value)}{parts}", "bold")
+        sequence = rollout.as_sequence(1.0, 0.0)
+        places = enumerate(sequence.trained.tolist())
+        runs = [[p for _, p in run] for _, run in groupby(places, lambda at: at[1] - at[0])]
+        print_mask(chat, sequence.tokens.tolist(), [(run[0], run[-1] + 1) for run in runs])
+
+
+def _print_groups(rollouts: Rollouts) -> None:
+    say("\nThe model's own episodes", "bold")
+    table(
+        (
+            (
+                group[0].example.place.rpartition("/")[2],
+                "  ".join("error" if r.score.error else number(r.score.value) for r in group),
+                " ".join(str(r.episode.turn_count if r.episode else 1) for r in group),
+                str(sum(rollout.truncated for rollout in group)),
+            )
+            for group in filter(None, rollouts.groups)
+        ),
+        ("Row", "Rewards", "Turns", "Cut off"),
+    )

@@ -1,6 +1,6 @@
 """`flash doctor`."""
 
-from flash.cli.output import print_json, say, table
+from flash.display.output import print_json, say, table
 from flash.hardware.health import examine
 
 

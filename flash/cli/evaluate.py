@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from flash.cli.output import number, print_json, quote_block, say, short_path, table, warn
-from flash.cli.progress import waiting
+from flash.display.evaluation import run_evaluation, side_name
+from flash.display.output import number, print_json, quote_block, say, table
 from flash.errors import count
 from flash.evaluation.comparison import SIDES
-from flash.evaluation.evaluate import evaluate
 from flash.evaluation.request import Request
+from flash.launch.advice import short_path
 from flash.runs.jsonl import Record
 
 _LABELS = {"reward": "reward", "loss": "loss", "teacher_kl": "teacher KL"}
@@ -26,21 +26,6 @@ def show_evaluation(request: Request, shown: int, as_json: bool) -> None:
     _print_verdict(result)
     if request.baseline is None and request.config.lora.init_from:
         say("The run began from an earlier adapter. --against start shows what it added.", "dim")
-
-
-def run_evaluation(request: Request) -> Record:
-    with waiting("reading the model and the rows") as observe:
-        result = evaluate(request, observe)
-    for side in SIDES:
-        own, name = result[side], _name(result, side)
-        if own["errors"]:
-            failed = count(own["errors"], "completion")
-            warn(f"The reward failed on {failed} of {name}. The first:\n{own['first_error']}")
-        if own["unscored"]:
-            warn(f"{count(own['unscored'], 'completion')} of {name} could not be scored.")
-    if result["rows_left_out"]:
-        warn(f"Left out {count(result['rows_left_out'], 'row')} without a score on both sides.")
-    return result
 
 
 def _print_setup(result: Record) -> None:
@@ -67,7 +52,7 @@ def _print_table(result: Record) -> None:
         old, new = before.get(name), after.get(name)
         change = "" if old is None or new is None else _signed(new - old)
         rows.append((name, number(old), number(new), change))
-    table(rows, ("", *(_name(result, side) for side in SIDES), "change"))
+    table(rows, ("", *(side_name(result, side) for side in SIDES), "change"))
     if result["pass_mark"] is not None:
         more = " --samples 8 gives up to pass@8." if result["samples"] == 1 else ""
         say(f"A pass is a reward of {result['pass_mark']:g} or more.{more}", "dim")
@@ -83,7 +68,7 @@ def _print_examples(result: Record, shown: int) -> None:
             quote_block(_clipped(row["prompt"]))
             is_loss = result["measure"] == "loss"
             for side in SIDES[:1] if is_loss else SIDES:
-                say("answer" if is_loss else _name(result, side), "green")
+                say("answer" if is_loss else side_name(result, side), "green")
                 quote_block(_clipped(_typical(row[side], row[f"{side}_mean"])["completion"]))
 
 
@@ -108,10 +93,6 @@ def _print_verdict(result: Record) -> None:
 def _typical(samples: list[Record], mean: float) -> Record:
     scored = (sample for sample in samples if sample["value"] is not None)
     return min(scored, key=lambda sample: abs(sample["value"] - mean))
-
-
-def _name(result: Record, side: str) -> str:
-    return str(result["against"]) if side == "baseline" else "adapter"
 
 
 def _signed(value: float) -> str:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from flash.cli.output import print_json, say, short_path
-from flash.cli.progress import waiting
+from flash.display.output import print_json, say
+from flash.display.progress import waiting
 from flash.export.export import Options, export
+from flash.launch.advice import short_path
 from flash.launch.trained import Trained
 
 

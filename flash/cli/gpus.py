@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flash.cli.output import print_json, say, table
+from flash.display.output import print_json, say, table
 from flash.hardware.gpus import CATALOGUE, Gpu
 from flash.hardware.machine import local_gpus
 from flash.hardware.requirements import gpu_findings

@@ -1,4 +1,4 @@
-"""`flash train` or `flash runs resume`, as a remote worker runs it for a job."""
+"""`flash train` or `flash runs resume`, as a remote machine runs it for a job."""
 
 import json
 import os
@@ -6,54 +6,31 @@ import threading
 from pathlib import Path
 
 from flash.cli.app import run_command
-from flash.cli.train import resume_here, train_here
-from flash.config.load import load_config
+from flash.display.observer import ConsoleObserver
 from flash.errors import FlashError, RunError
-from flash.launch.records import dotted
+from flash.launch.hosted import run_job
 from flash.redact import redact
 from flash.remote.host import RESULT_FILE, SPEC_FILE
-from flash.remote.hosting import host_folder, shipped
-from flash.remote.job_spec import CANCELLED, SECRET_CONFIG, JobResult, JobSpec
-from flash.remote.named_paths import relocated
-from flash.runs.directory import RunDirectory
-
-
-def work(folder: Path, spec: JobSpec) -> None:
-    run, file = RunDirectory(shipped(folder, spec.run)), folder / "config.json"
-    file.write_text(json.dumps(spec.config, indent=2))
-    written = dotted(spec.config)
-    whole = written | json.loads(os.environ.pop(SECRET_CONFIG, "{}"))
-    values = {key: relocated(key, v, spec.shipped_paths, folder) for key, v in whole.items()}
-    own = ("output", *["lora.init_from"] * run.start_adapter.is_dir())
-    assignments = [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in values.items()
-        if value != written[key] and key not in own
-    ]
-    if not run.record_file.exists():
-        train_here(load_config(spec.algorithm, file, [*assignments, f"output={run.path}"]))
-    elif len(run.record()["attempts"]) == spec.attempts:
-        resume_here(run, spec.step, assignments, file)
-    elif run.record()["state"] != "succeeded":
-        # An earlier machine began this job, and left its config in the run.
-        resume_here(run, None, assignments)
+from flash.remote.hosting import host_folder
+from flash.remote.job_spec import CANCELLED, JobResult, JobSpec
 
 
 def report(folder: Path) -> None:
-    ending = None
+    result = None
     try:
-        work(folder, JobSpec(**json.loads((folder / SPEC_FILE).read_bytes())))
-        ending = JobResult(0)
+        spec = JobSpec(**json.loads((folder / SPEC_FILE).read_bytes()))
+        run_job(folder, spec, ConsoleObserver())
+        result = JobResult(0)
     except FlashError as error:
         kind = error.kind if isinstance(error, RunError) else "bad_config"
-        ending = JobResult(error.exit_code, redact(str(error)), kind)
+        result = JobResult(error.exit_code, redact(str(error)), kind)
         raise
     except KeyboardInterrupt:
-        ending = JobResult(CANCELLED)
+        result = JobResult(CANCELLED)
         raise
     finally:
-        if ending:
-            (folder / RESULT_FILE).write_text(json.dumps(vars(ending)))
+        if result:
+            (folder / RESULT_FILE).write_text(json.dumps(vars(result)))
 
 
 def _end_with_the_host() -> None:

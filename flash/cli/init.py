@@ -5,9 +5,10 @@ from importlib.resources import files
 from pathlib import Path
 
 from flash.cli.image_template import image_template
-from flash.cli.output import say, short_path
 from flash.cli.text_templates import multi_turn_data, single_turn_data, tools_data
+from flash.display.output import say
 from flash.errors import InputError, suggest
+from flash.launch.advice import short_path
 
 TEMPLATES = ("flash.yaml", "environment.py")
 KINDS = ("single-turn", "multi-turn", "tools", "images")

@@ -3,7 +3,7 @@
 import json
 import time
 
-from flash.cli.output import complain, print_json, say, warn
+from flash.display.output import complain, print_json, say, warn
 from flash.redact import redact
 from flash.remote.current import find_current_run
 from flash.runs.jsonl import Follower

@@ -1,97 +1,14 @@
 """`flash plan`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from flash.cli.output import duration, print_json, say, table, warn
+from flash import launch
 from flash.config.load import LoadedConfig
-from flash.errors import count
-from flash.launch.inputs import scratch_folder
-from flash.launch.planning import PlannedRun, plan_run
-from flash.runs.jsonl import Record
-from flash.units import gib
-
-if TYPE_CHECKING:
-    from flash.launch.rental import Rental
-
-
-def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, "Rental | None"]:
-    """For this machine or a remote worker, with what renting that would cost."""
-    with scratch_folder() as scratch:
-        if loaded.config.worker.place == "local":
-            return plan_run(loaded, scratch, will_train=False), None
-        from flash.launch.preview import preview
-
-        seen = preview(loaded, scratch, will_train=False)
-        assert seen.planned
-        seen.planned.warnings.extend(seen.warnings)
-        return seen.planned, seen.rental
-
-
-def plan_json(planned: PlannedRun, rental: "Rental | None") -> Record:
-    return planned.as_json() | {"rental": rental and rental.as_json()}
+from flash.display.output import print_json
+from flash.display.plan import plan_json, print_plan
 
 
 def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
-    planned, rental = plan_anywhere(loaded)
+    planned, rental = launch.plan(loaded)
     if as_json:
         print_json(plan_json(planned, rental))
     else:
-        print_plan(planned)
-    if rental and not as_json:
-        say()
-        print_rental(rental)
-
-
-def print_rental(rental: "Rental") -> None:
-    offer, worker = rental.offer, rental.planned.loaded.config.worker
-    say(
-        f"To rent: {worker.gpus} x {offer.gpu.name}{' on spot' * worker.spot}, listed at "
-        f"${offer.price:,.2f} an hour on {offer.cloud}"
-    )
-    say(f"Estimated time: {duration(rental.seconds)}. Estimated cost: ${rental.cost:,.2f}.", "bold")
-    if rental.max_seconds:
-        say(f"worker.max_cost stops it after {duration(rental.max_seconds)} on rented machines.")
-
-
-def print_headline(planned: PlannedRun) -> None:
-    plan, inputs, load = planned.plan, planned.inputs, planned.inputs.workload
-    place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan["device"]
-    place += f" in {planned.machine.nodes} nodes" * (planned.machine.nodes > 1)
-    name = f"{planned.loaded.algorithm.upper()} of {inputs.shape.name}"
-    if inputs.teacher:
-        name += f" from {Path(planned.loaded.config.teacher.model or '').name}"
-    say(f"{name} on {place}, with the {plan.backend} backend", "bold")
-    batch = f"{count(load.prompts_per_step, 'row')} of up to {load.prompt_tokens:,} tokens"
-    if load.generates:
-        batch = (
-            f"{count(load.prompts_per_step, 'prompt')} x {count(load.group_size, 'completion')} "
-            f"of up to {load.completion_tokens:,} tokens"
-        )
-    if data := inputs.data and inputs.data.train.measures:
-        say(f"{count(data.rows, 'row')}, read as {data.format}")
-    say(f"{count(inputs.steps, 'step')} of {batch}")
-
-
-def print_plan(planned: PlannedRun) -> None:
-    print_headline(planned)
-    say()
-    rows = (
-        (name, str(s.value).lower() if isinstance(s.value, bool) else s.value, s.reason)
-        for name, s in planned.plan.settings.items()
-    )
-    table(rows, ("Setting", "Value", "Why"))
-    memory = planned.plan.memory
-    say(f"\nEstimated peak memory: {gib(memory.peak)} of {gib(memory.capacity)}", "bold")
-    table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in memory.parts.items())
-    if host := planned.plan.host_memory:
-        of = f" of {gib(host.capacity)}" if host.capacity else ", which the machine must have"
-        each = " on each node" * (planned.machine.nodes > 1)
-        say(f"\nEstimated host memory{each}: {gib(host.peak)}{of}", "bold")
-        table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in host.parts.items())
-    if planned.overrides:
-        say("\nHydra overrides", "bold")
-        for override in planned.overrides:
-            say(f"  {override}")
-    for warning in planned.warnings:
-        warn(warning)
+        print_plan(planned, rental)

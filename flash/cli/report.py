@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from flash.cli.output import print_json, say, short_path, warn
+from flash.display.output import print_json, say, warn
+from flash.launch.advice import short_path
 from flash.report.page import write_report
 
 

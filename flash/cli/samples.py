@@ -1,6 +1,6 @@
 """`flash runs samples`."""
 
-from flash.cli.output import number, print_json, quote_block, say, warn
+from flash.display.output import number, print_json, quote_block, say, warn
 from flash.errors import InputError, count
 from flash.remote.current import find_current_run
 from flash.runs.catalog import named_step

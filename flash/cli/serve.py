@@ -3,8 +3,8 @@
 import os
 from contextlib import ExitStack
 
-from flash.cli.output import say, table
-from flash.cli.progress import waiting
+from flash.display.output import say, table
+from flash.display.progress import waiting
 from flash.errors import InputError
 from flash.launch.trained import Trained
 from flash.redact import keep_secret

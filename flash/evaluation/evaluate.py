@@ -1,4 +1,4 @@
-"""Plans an evaluation, sees its child through, and keeps the result with the run."""
+"""Plans an evaluation, supervises its child, and keeps the result with the run."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -14,9 +14,8 @@ from flash.evaluation.comparison import SIDES, compare
 from flash.evaluation.request import Request
 from flash.evaluation.trial import Trial, results_file
 from flash.launch.inputs import scratch_folder
-from flash.launch.local import make_job
-from flash.launch.planning import PlannedRun, choose_machine, plan_run
-from flash.launch.trials import check_pools, trial_pools
+from flash.launch.planning import PlannedRun, choose_machine, make_job
+from flash.launch.trials import plan_and_check
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import now
 from flash.runs.evaluations import keep_evaluation
@@ -24,11 +23,11 @@ from flash.runs.job import job_file
 from flash.runs.jsonl import Follower, Record
 from flash.supervision.commands import backend_launch
 from flash.supervision.standby import Launch, standing_by
-from flash.supervision.supervisor import Observer
+from flash.supervision.supervisor import EventHandler
 from flash.supervision.task import SupervisedTask
 
 
-def evaluate(request: Request, observe: Observer) -> Record:
+def evaluate(request: Request, observe: EventHandler) -> Record:
     trained, options = request.trained, request.options
     with scratch_folder() as scratch:
         # Copies, since a run in progress prunes its checkpoints.
@@ -39,7 +38,7 @@ def evaluate(request: Request, observe: Observer) -> Record:
         task = SupervisedTask("evaluation", scratch, trained.run)
         loaded = request.loaded(adapter, task.directory.path)
         with standing_by(launch := _launch(loaded, scratch)):
-            planned = _plan(loaded, scratch)
+            planned = plan_and_check(loaded, scratch, will_train=True)
             examples, warnings = _held_out(request, planned, scratch)
             context = planned.inputs.workload.sequence_tokens
             warnings += trained.longrope_warnings(planned.inputs.shape.short_context, context)
@@ -82,13 +81,6 @@ def _launch(loaded: LoadedConfig, scratch: Path) -> Launch:
     training = backend_launch(backend, loaded.algorithm, machine.gpus, machine.cpus, scratch)
     command = [*python_module("flash.evaluation.child"), str(job_file(scratch)), backend]
     return Launch(command, training.environment)
-
-
-def _plan(loaded: LoadedConfig, scratch: Path) -> PlannedRun:
-    with trial_pools(loaded) as pools:
-        planned = plan_run(loaded, scratch, will_train=True)
-        check_pools(pools, loaded, planned.inputs)
-    return planned
 
 
 def _held_out(

@@ -14,7 +14,7 @@ from flash.launch.base_model import Base, read_base
 from flash.launch.inputs import scratch_folder
 from flash.launch.trained import Trained
 from flash.runs.jsonl import Record
-from flash.supervision.supervisor import Observer
+from flash.supervision.supervisor import EventHandler
 
 if TYPE_CHECKING:
     from flash.export.check import Agreement, Check
@@ -39,7 +39,7 @@ class Options:
             raise InputError("--public is for a push. Add --push NAME, or remove it.")
 
 
-def export(trained: Trained, target: Path, options: Options, observe: Observer) -> Record:
+def export(trained: Trained, target: Path, options: Options, observe: EventHandler) -> Record:
     target, destination = target.expanduser().resolve(), None
     check_target(target, options.overwrite)
     if options.push:
@@ -66,7 +66,9 @@ def export(trained: Trained, target: Path, options: Options, observe: Observer) 
     return manifest | {"path": str(target), "url": destination and destination.push(target)}
 
 
-def _fill(draft: Path, trained: Trained, base: Base, options: Options, observe: Observer) -> Record:
+def _fill(
+    draft: Path, trained: Trained, base: Base, options: Options, observe: EventHandler
+) -> Record:
     from flash.export.check import TOLERANCE, Check
     from flash.export.weights import write_adapter, write_tokenizer
 
@@ -99,7 +101,7 @@ def _fill(draft: Path, trained: Trained, base: Base, options: Options, observe: 
 
 
 def _merge(
-    draft: Path, trained: Trained, base: Base, wanted: str, check: "Check", observe: Observer
+    draft: Path, trained: Trained, base: Base, wanted: str, check: "Check", observe: EventHandler
 ) -> tuple[str, "Agreement"]:
     """`auto` is the base's own format, unless that would round too much of the adapter away."""
     import torch

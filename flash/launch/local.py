@@ -1,27 +1,58 @@
-"""Runs a planned run on this machine."""
+"""Trains on this machine: plans the run, fetches the weights and supervises the child."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 
 from flash.backends.verl.raw_overrides import RawOverrides
 from flash.config.load import LoadedConfig
+from flash.config.rules import keep_secrets
+from flash.errors import RunError
 from flash.hardware.cards import Tell, own_cards
 from flash.hardware.packages import installed_versions
-from flash.launch.planning import PlannedRun, choose_machine
+from flash.launch.advice import short_path, with_advice
+from flash.launch.inputs import scratch_folder
+from flash.launch.observer import Observer
+from flash.launch.planning import PlannedRun, choose_machine, make_job
 from flash.launch.records import INPUTS_FILE, fingerprints, model_record, write_setup
 from flash.launch.recovery import Recovery
-from flash.models.files import fetch_weights
-from flash.redact import as_at_home
-from flash.runs.catalog import new_run
+from flash.launch.resumption import Resumption
+from flash.launch.trials import plan_and_check
+from flash.remote.hosting import host_folder
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import RunDirectory, now
-from flash.runs.job import PROSE, Job
+from flash.runs.job import Job
 from flash.supervision.commands import backend_launch
 from flash.supervision.standby import standing_by
-from flash.supervision.supervisor import Observer
+from flash.supervision.supervisor import EventHandler
+
+
+def train(loaded: LoadedConfig, observer: Observer) -> RunDirectory:
+    with _planned(loaded, observer) as (planned, scratch):
+        observer.planned(planned)
+        with observer.status("fetching the weights"):
+            job = make_job(planned, scratch)
+        observer.say(f"Run: {short_path(job.run.path)}")
+        _observe(job, partial(execute, job, planned), observer)
+    return job.run
+
+
+def resume(resumption: Resumption, observer: Observer) -> bool:
+    """Its caller owns the run. Returns whether there was anything to do."""
+    with _planned(resumption.loaded, observer) as (planned, scratch):
+        if resumption.is_finished(planned.inputs.steps):
+            return False
+        with observer.status("fetching the weights"):
+            job = make_job(planned, scratch)
+        resumption.check(job, planned)
+        observer.planned(planned)
+        observer.say(f"Resuming {short_path(job.run.path)} from step {resumption.step}")
+        _observe(job, partial(resumption.execute, job, planned), observer)
+    return True
 
 
 @contextmanager
@@ -41,37 +72,7 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print)
         yield
 
 
-def make_job(planned: PlannedRun, scratch: Path) -> Job:
-    """Fetches the weights and names the run: the last steps that can refuse the input."""
-    inputs = planned.inputs
-    config = inputs.pinned(planned.loaded.config)
-    assert inputs.data and inputs.chat
-    folder = fetch_weights(config.model, config.revision)
-    if inputs.workload.teacher and config.teacher.model:
-        fetch_weights(config.teacher.model, config.teacher.revision)
-    run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
-    # The adapter records its base model by this name.
-    named = {"model": as_at_home(config.model), "output": str(run.path)}
-    return Job(
-        algorithm=planned.loaded.algorithm,
-        config=config.model_copy(update=named),
-        plan=planned.plan,
-        overrides=planned.overrides,
-        steps=inputs.steps,
-        cpus=planned.machine.cpus,
-        model_folder=folder,
-        adapter=inputs.adapter,
-        vocab_size=inputs.vocab_size,
-        end_tokens=inputs.end_tokens,
-        teacher=inputs.teacher,
-        data=inputs.data,
-        scratch=scratch,
-        run=run,
-        prose=inputs.chat.encode(list(PROSE)),
-    )
-
-
-def execute(job: Job, planned: PlannedRun, observe: Observer) -> None:
+def execute(job: Job, planned: PlannedRun, observe: EventHandler) -> None:
     """Leaves the run succeeded, or raises after marking it failed or cancelled."""
     run = job.run
     record = {
@@ -95,3 +96,29 @@ def execute(job: Job, planned: PlannedRun, observe: Observer) -> None:
         if job.adapter.init_from:
             job = replace(job, adapter=replace(job.adapter, init_from=str(run.start_adapter)))
         Recovery(job, planned, observe).run(planned.warnings)
+
+
+@contextmanager
+def _planned(loaded: LoadedConfig, observer: Observer) -> Iterator[tuple[PlannedRun, Path]]:
+    """The plan and its scratch folder, while the run holds its cards."""
+    keep_secrets(loaded.config)
+    # On several nodes, every one has to see the scratch folder.
+    shared = host_folder() if loaded.config.worker.nodes > 1 else None
+    with (
+        nullcontext(Path(mkdtemp(dir=shared))) if shared else scratch_folder() as scratch,
+        backend_standing_by(loaded, scratch, observer.warn),
+    ):
+        yield plan_and_check(loaded, scratch, will_train=True), scratch
+
+
+def _observe(job: Job, work: Callable[[EventHandler], None], observer: Observer) -> None:
+    try:
+        with observer.progress(job.run, job.algorithm, job.steps) as observe:
+            work(observe)
+    except KeyboardInterrupt:
+        observer.ended(job.run, "cancelled")
+        raise
+    except RunError as error:
+        # On a remote machine, the command that follows the run gives the advice.
+        raise (error if host_folder() else with_advice(error, job.run)) from None
+    observer.ended(job.run, "succeeded")

@@ -14,11 +14,16 @@ from flash.hardware.gpus import Gpu, find_gpu
 from flash.hardware.machine import local_gpus, this_machine
 from flash.hardware.requirements import Finding, Use, gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, placed_refusals, read_inputs
+from flash.models.files import fetch_weights
 from flash.plan.embedded import plan_embedded
 from flash.plan.settings import Plan
 from flash.plan.support import check_vllm_support
 from flash.plan.verl import plan_verl
+from flash.redact import as_at_home
 from flash.remote.hosting import host_folder
+from flash.runs.catalog import new_run
+from flash.runs.directory import RunDirectory
+from flash.runs.job import PROSE, Job
 
 _RENTAL_KEYS = ("image", "infra", "spot", "max_cost")
 _CARD_TOPICS = ("gpu", "backend")
@@ -84,6 +89,36 @@ def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inp
     if unused:
         warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
     return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
+
+
+def make_job(planned: PlannedRun, scratch: Path) -> Job:
+    """Fetches the weights and names the run: the last steps that can refuse the input."""
+    inputs = planned.inputs
+    config = inputs.pinned(planned.loaded.config)
+    assert inputs.data and inputs.chat
+    folder = fetch_weights(config.model, config.revision)
+    if inputs.workload.teacher and config.teacher.model:
+        fetch_weights(config.teacher.model, config.teacher.revision)
+    run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
+    # The adapter records its base model by this name.
+    named = {"model": as_at_home(config.model), "output": str(run.path)}
+    return Job(
+        algorithm=planned.loaded.algorithm,
+        config=config.model_copy(update=named),
+        plan=planned.plan,
+        overrides=planned.overrides,
+        steps=inputs.steps,
+        cpus=planned.machine.cpus,
+        model_folder=folder,
+        adapter=inputs.adapter,
+        vocab_size=inputs.vocab_size,
+        end_tokens=inputs.end_tokens,
+        teacher=inputs.teacher,
+        data=inputs.data,
+        scratch=scratch,
+        run=run,
+        prose=inputs.chat.encode(list(PROSE)),
+    )
 
 
 def choose_machine(

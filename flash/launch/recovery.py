@@ -23,7 +23,7 @@ from flash.supervision.commands import launch_for
 from flash.supervision.failures import RETRIED, lacks_host_memory
 from flash.supervision.journal import Journal
 from flash.supervision.stopping import StopRequests
-from flash.supervision.supervisor import POLL_SECONDS, Attempt, Observer
+from flash.supervision.supervisor import POLL_SECONDS, Attempt, EventHandler
 
 PAUSE_GROWTH = 4
 LONGEST_PAUSE_SECONDS = 600
@@ -32,7 +32,7 @@ LONGEST_PAUSE_SECONDS = 600
 class Recovery:
     """Its caller owns the run directory, and has begun an attempt in run.json."""
 
-    def __init__(self, job: Job, planned: PlannedRun, observe: Observer) -> None:
+    def __init__(self, job: Job, planned: PlannedRun, observe: EventHandler) -> None:
         if minutes := job.config.train.max_minutes:
             job = replace(job, deadline=time.time() + 60 * minutes)
         self._job, self._planned, self._observe = job, planned, observe

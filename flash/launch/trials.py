@@ -13,8 +13,7 @@ from flash.errors import InputError
 from flash.hardware.machine import this_machine
 from flash.hardware.requirements import gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, check_reward
-from flash.launch.local import make_job
-from flash.launch.planning import PlannedRun
+from flash.launch.planning import PlannedRun, make_job, plan_run
 from flash.plan.embedded import plan_embedded
 from flash.rollouts.collectors import open_collector
 from flash.rollouts.episode import Stage
@@ -25,6 +24,14 @@ GROUP_SIZE = 4
 
 def trial_pools(loaded: LoadedConfig) -> AbstractContextManager[Pools]:
     return start_pools(loaded.algorithm, loaded.config, workers=1)
+
+
+def plan_and_check(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+    """The user's code loads in its own processes while this one reads the model and the data."""
+    with trial_pools(loaded) as pools:
+        planned = plan_run(loaded, scratch, will_train)
+        check_pools(pools, loaded, planned.inputs)
+    return planned
 
 
 def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:

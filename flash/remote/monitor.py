@@ -85,6 +85,23 @@ class JobMonitor:
         self._scheduler.stop(at_once)
         self._is_stopping = True
 
+    def cancel(
+        self, at_once: bool, warn: Callable[[str], None], tell: Callable[[str], None]
+    ) -> None:
+        """Stops the job, and waits for its files."""
+        with suppress(Unreachable):
+            if self.refresh():
+                return
+        try:
+            self.stop(at_once)
+        except Unreachable as error:
+            if not at_once:
+                advice = "If the worker is gone for good, --now gives the run up."
+                raise Unreachable(f"{error}\nThe run is not cancelled. {advice}") from None
+            self.abandon()
+            warn(f"{error}\nThe job {self.handle.job} is given up here, but may still be running.")
+        self.wait(tell)
+
     def abandon(self) -> None:
         """For a worker that is gone for good. Takes what its storage still has."""
         with self._fetch_lock() as is_away:

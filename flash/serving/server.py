@@ -29,7 +29,7 @@ from flash.serving.sockets import is_private, listen
 from flash.serving.spec import BASE, KEY_VARIABLE, READY, SPEC_VARIABLE, ServerSpec
 from flash.supervision.commands import backend_launch
 from flash.supervision.standby import Launch
-from flash.supervision.supervisor import Observer
+from flash.supervision.supervisor import EventHandler
 from flash.supervision.task import SupervisedTask
 
 
@@ -58,7 +58,7 @@ class Server:
 
 
 @contextmanager
-def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[Server]:
+def serving(trained: Trained, options: Options, observe: EventHandler) -> Iterator[Server]:
     name, config, warnings = options.name or trained.name, trained.config, []
     if name == BASE:
         raise InputError(f"'{BASE}' is the base model's name. Give the adapter another: --name.")
@@ -101,7 +101,7 @@ def serving(trained: Trained, options: Options, observe: Observer) -> Iterator[S
 
 @contextmanager
 def _supervised(
-    task: SupervisedTask, launch: Launch, observe: Observer
+    task: SupervisedTask, launch: Launch, observe: EventHandler
 ) -> Iterator[tuple[str, Future[None]]]:
     ready: Future[str] = Future()
 

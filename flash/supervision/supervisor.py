@@ -30,11 +30,11 @@ POLL_SECONDS = 0.1
 POLLS_PER_CENSUS = 10
 SAVE_SECONDS = 60.0
 
-Observer = Callable[[Record], None]
+EventHandler = Callable[[Record], None]
 """Gets each event, and each line of metrics as the event 'metrics'."""
 
 
-def supervise(launch: Launch, run: RunDirectory, observe: Observer) -> None:
+def supervise(launch: Launch, run: RunDirectory, observe: EventHandler) -> None:
     """Returns if the child finished its work; else raises RunError or KeyboardInterrupt."""
     with StopRequests(run) as stop:
         Attempt(run, observe, stop).supervise(launch)
@@ -46,7 +46,7 @@ class Attempt:
     def __init__(
         self,
         run: RunDirectory,
-        observe: Observer,
+        observe: EventHandler,
         stop: StopRequests,
         stall_seconds: float | None = None,
         scratch: Path | None = None,

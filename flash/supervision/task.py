@@ -8,7 +8,7 @@ from flash.errors import RunError
 from flash.runs.directory import RunDirectory
 from flash.supervision.standby import Launch
 from flash.supervision.stopping import StopRequests
-from flash.supervision.supervisor import Attempt, Observer
+from flash.supervision.supervisor import Attempt, EventHandler
 
 
 class SupervisedTask:
@@ -19,7 +19,7 @@ class SupervisedTask:
         self.directory.log_file.parent.mkdir(parents=True)
         self.stop = StopRequests(self.directory)
 
-    def run(self, launch: Launch, observe: Observer, stall_seconds: float | None) -> None:
+    def run(self, launch: Launch, observe: EventHandler, stall_seconds: float | None) -> None:
         """Returns if the child finished its work; else raises RunError or KeyboardInterrupt."""
         try:
             with self.stop:

@@ -14,7 +14,7 @@ def checked(prepare, tokenizer, monkeypatch, capsys):
     def run(algorithm, environment=None):
         data = prepare([{"question": "Sum?", "answer": "So\n#### 4"}, {}], algorithm)
         inputs = SimpleNamespace(chat=Chat(tokenizer), data=data, warnings=[], steps=1)
-        monkeypatch.setattr(check, "read_inputs", lambda *_: inputs)
+        monkeypatch.setattr("flash.launch.checks.read_inputs", lambda *_: inputs)
         config = RunConfig(model="none", data={"train": "none"}, environment=environment)
         check.check_inputs(SimpleNamespace(algorithm=algorithm, config=config), episodes=0)
         return capsys.readouterr().out

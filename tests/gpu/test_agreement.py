@@ -17,8 +17,7 @@ from flash.backends.embedded.backend import EmbeddedBackend
 from flash.backends.verl.child.__main__ import SINGLE_RANK
 from flash.config.load import load_config
 from flash.engines.interface import Sampling
-from flash.launch.local import make_job
-from flash.launch.planning import plan_run
+from flash.launch.planning import make_job, plan_run
 from flash.models.fused.lora import lora_forward
 from flash.models.tokenizer import load_chat
 from flash.runs.directory import RunDirectory

@@ -14,8 +14,7 @@ import flash as api
 from flash.config.load import Draft, load_config
 from flash.errors import InputError, RunError
 from flash.launch.base_model import read_base
-from flash.launch.local import make_job
-from flash.launch.planning import plan_run
+from flash.launch.planning import make_job, plan_run
 from flash.launch.trained import SERVING_KEYS, find_trained
 from flash.models.files import fetch_weights, locate_model
 from flash.supervision.supervisor import Attempt

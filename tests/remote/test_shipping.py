@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from flash.cli import hosted
 from flash.config.load import load_config
 from flash.errors import InputError
-from flash.launch import dispatch
+from flash.launch import dispatch, hosted
 from flash.launch.records import config_values
 from flash.redact import SHIPPED_ROOT
 from flash.remote import shipping
@@ -96,9 +95,10 @@ def test_the_config_on_the_worker_names_the_copies_and_is_written_down_as_it_was
     shipping.receive(store, "job", there)
 
     seen = []
-    monkeypatch.setattr(hosted, "train_here", seen.append)
+    monkeypatch.setattr(hosted.local, "train", lambda loaded, _: seen.append(loaded))
     run = str(project / "run")
-    hosted.work(there, JobSpec("job", "grpo", dispatch._values(loaded), run, "/", bundle.paths))
+    spec = JobSpec("job", "grpo", dispatch._values(loaded), run, "/", bundle.paths)
+    hosted.run_job(there, spec, None)
     theirs = seen[0].config
     expected = [(key, str(shipped(there, path))) for key, path in named_paths(loaded.config)]
     assert named_paths(theirs) == expected and len(expected) == 7

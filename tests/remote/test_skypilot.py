@@ -115,7 +115,7 @@ def rented(sky, bucket, remote_project):
 def submit(flash, rented, monkeypatch):
     def run(*words):
         with monkeypatch.context() as patch:
-            patch.setattr("flash.cli.remote.is_detached", lambda: True)
+            patch.setattr("flash.cli.train.is_detached", lambda: True)
             result = flash("train", "grpo", "--detach", *rented, *words)
         assert result.code == 0, result.err
         return RunDirectory(Path("run").absolute()), result

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flash.cli.output import growing
 from flash.config.schema import EngineConfig, RunConfig
 from flash.data.chat import Chat
+from flash.display.output import growing
 from flash.errors import InputError
 from flash.hardware.facts import Machine
 from flash.hardware.gpus import find_gpu

@@ -20,7 +20,7 @@ from flash.runs.directory import RunDirectory
 from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
 from flash.runs.rewind import rewind
-from flash.supervision.supervisor import Observer
+from flash.supervision.supervisor import EventHandler
 
 
 class Resumption:
@@ -34,14 +34,14 @@ class Resumption:
         config_file: Path | None = None,
     ) -> None:
         """`config_file` takes the place of the run's own."""
-        self._run, self._summary, self._earlier = run, summarize(run), RecordedInputs(run)
+        self.run, self._summary, self._earlier = run, summarize(run), RecordedInputs(run)
         self._has_succeeded = self._summary["state"] == "succeeded" and run.adapter.is_dir()
         if step is not None and (problem := damage(run.checkpoint(step))):
             raise InputError(
                 f"{run.checkpoint(step)}: is damaged: {problem}. Name the run alone, and Flash "
                 "takes its newest whole checkpoint."
             )
-        self._is_told_the_step = step is not None
+        self.named_step = step
         self.step = newest_whole(run)[0] if step is None else step
         loaded = self._load(assignments, config_file or run.config_file)
         self._earlier.check_config(loaded)
@@ -50,7 +50,7 @@ class Resumption:
 
     def is_finished(self, steps: int | None = None) -> bool:
         """Whether nothing is left to do. Without the planned `steps`, whether that is certain."""
-        if not self._has_succeeded or self._is_told_the_step:
+        if not self._has_succeeded or self.named_step is not None:
             return False
         has_reached_its_end = (steps or self.loaded.config.train.steps) == self._summary["step"]
         return has_reached_its_end or self._is_out_of_patience()
@@ -78,9 +78,9 @@ class Resumption:
                 f"{self._summary['steps']}, so the learning rate jumps after step {self.step}."
             )
 
-    def execute(self, job: Job, planned: PlannedRun, observe: Observer) -> None:
+    def execute(self, job: Job, planned: PlannedRun, observe: EventHandler) -> None:
         """Leaves the run succeeded, or raises after marking it failed or cancelled."""
-        run, warnings = self._run, self._warnings
+        run, warnings = self.run, self._warnings
         try:
             run.log_file.parent.mkdir(exist_ok=True)
             run.ticket_file.unlink(missing_ok=True)  # It goes on here now.
@@ -105,11 +105,11 @@ class Resumption:
 
     def _is_out_of_patience(self) -> bool:
         patience = self.loaded.config.train.early_stop_patience
-        held_out = HeldOut(self.loaded.algorithm, self._run.metrics())
+        held_out = HeldOut(self.loaded.algorithm, self.run.metrics())
         return patience is not None and held_out.since_best >= patience
 
     def _load(self, assignments: Sequence[str], config_file: Path) -> LoadedConfig:
-        run, written = self._run, dotted(read_document(config_file).values)
+        run, written = self.run, dotted(read_document(config_file).values)
         given = {assignment.partition("=")[0] for assignment in assignments}
         own = {"output": str(run.path)}
         if run.start_adapter.is_dir():

@@ -8,7 +8,7 @@ from typing import Self
 
 from rich import progress as bars
 
-from flash.cli.output import HEADLINES, console, duration, errors, number, say, warn
+from flash.display.output import HEADLINES, console, duration, errors, number, say, warn
 from flash.runs.jsonl import Record
 
 RECENT_STEPS = 10

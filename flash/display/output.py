@@ -2,12 +2,10 @@
 
 import json
 import re
-import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from textwrap import indent, wrap
 from typing import Any
 
@@ -98,13 +96,6 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
             pieces = wrap(last, room, break_long_words=False, break_on_hyphens=False)
             last = ("\n" + " " * cell_len(start)).join(pieces)
         say((start + last).rstrip(), "bold" if header and number == 0 else None)
-
-
-def short_path(path: Path | str) -> str:
-    """Relative to the current folder if it is inside, and ready to paste into a shell."""
-    path = Path(path)
-    is_inside = path.is_relative_to(Path.cwd())
-    return shlex.quote(str(path.relative_to(Path.cwd()) if is_inside else path))
 
 
 def number(value: float | None) -> str:

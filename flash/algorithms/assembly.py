@@ -6,10 +6,10 @@ from typing import cast
 
 from flash.algorithms.interface import Steps, algorithm_named
 from flash.data.chat import Chat
-from flash.engines.interface import Sampler
 from flash.models.tokenizer import load_chat
 from flash.rollouts.collectors import open_collector, open_pools
 from flash.rollouts.feed import RolloutFeed, RolloutGuards
+from flash.rollouts.turns import StreamingSampler
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.job import Job
 from flash.teachers.endpoint import connect_teacher
@@ -18,7 +18,7 @@ from flash.teachers.translation import Translator
 from flash.trainer.interface import Trainer
 
 StartBackend = Callable[[Chat], Trainer]
-"""The trainer is also a Sampler if the algorithm generates, and a Teacher if that is local."""
+"""It is also a StreamingSampler if the algorithm generates, and a Teacher if that is local."""
 
 
 class Assembly:
@@ -34,7 +34,8 @@ class Assembly:
         self.trainer = start(self._chat)
 
     def open_feed(self, replace_flat: int = 0) -> RolloutFeed:
-        collector = open_collector(self.job, cast(Sampler, self.trainer), self._chat, self._pools)
+        sampler = cast(StreamingSampler, self.trainer)
+        collector = open_collector(self.job, sampler, self._chat, self._pools)
         return RolloutFeed(
             self.job, self._stack.enter_context(collector), self._guards, replace_flat
         )

@@ -1,6 +1,5 @@
 """Samples completions for examples, and scores them."""
 
-import inspect
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from flash.rollouts.ledger import Ledger
 from flash.rollouts.scored import Rollout, Rollouts
 from flash.rollouts.turns import read_turn
 from flash.runs.heartbeat import Heartbeat
-
-__all__ = ["BatchCollector", "Rollout", "Rollouts"]
 
 
 class _Completion:
@@ -104,14 +101,9 @@ class BatchCollector:
             ledger.announce(index, output)
 
         self._beat("generating")
-        takes_callback = len(inspect.signature(self.sampler.generate).parameters) > 2
         prompts, images = [e.tokens for e in examples], [e.images for e in examples]
-        if any(images):
-            ledger.settle(self.sampler.generate(prompts, sampling, finished, images))
-        elif takes_callback:
-            ledger.settle(self.sampler.generate(prompts, sampling, finished))
-        else:
-            ledger.settle(self.sampler.generate(prompts, sampling))
+        shown = images if any(images) else None
+        ledger.settle(self.sampler.generate(prompts, sampling, finished, shown))
 
     def _beat(self, activity: str, allowance: float = 0.0) -> None:
         if self.heartbeat:

@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from flash.data.chat import Chat
-from flash.engines.interface import Sampler
 from flash.environments.pools import Pools, start_pools
 from flash.rollouts.batch_collector import BatchCollector
 from flash.rollouts.episode_collector import EpisodeCollector
+from flash.rollouts.turns import StreamingSampler
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.job import Job
 
@@ -18,7 +18,7 @@ def open_pools(job: Job) -> AbstractContextManager[Pools]:
 
 
 def open_collector(
-    job: Job, backend: Sampler, chat: Chat, pools: Pools
+    job: Job, backend: StreamingSampler, chat: Chat, pools: Pools
 ) -> AbstractContextManager[BatchCollector | EpisodeCollector]:
     """Single turns in step with training go in whole batches, which is faster and repeatable."""
     limits, heartbeat = job.config.rollout, Heartbeat(job.run)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from flash.config.schema import RolloutConfig
 from flash.data.chat import Chat
@@ -16,7 +16,7 @@ from flash.errors import InputError, RunError
 from flash.rollouts.episode import Episode, Stage
 from flash.rollouts.ledger import Account, nothing_came
 from flash.rollouts.scored import Rollout, Rollouts
-from flash.rollouts.turns import BatchStream, Lost, TurnSampler
+from flash.rollouts.turns import Lost, StreamingSampler, TurnSampler
 from flash.runs.heartbeat import Heartbeat
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class EpisodeCollector:
 
     def __init__(
         self,
-        backend: Any,
+        backend: StreamingSampler,
         chat: Chat,
         end_tokens: list[int],
         limits: RolloutConfig,
@@ -35,10 +35,8 @@ class EpisodeCollector:
         rewards: RewardPool | None,
         heartbeat: Heartbeat | None = None,
     ) -> None:
-        """`backend` is a Sampler. It may also offer a `stream` of its own."""
         self.rewards, self._environments, self._heartbeat = rewards, environments, heartbeat
-        stream = backend.stream() if hasattr(backend, "stream") else BatchStream(backend)
-        self.turns = TurnSampler(stream, chat, limits.max_retries)
+        self.turns = TurnSampler(backend.stream(), chat, limits.max_retries)
         self._stage = Stage(chat, end_tokens, limits, environments)
         self._runner = asyncio.Runner()
         self._at_once = limits.prompts_per_step * limits.group_size

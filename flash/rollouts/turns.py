@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from flash.data.chat import Chat
 from flash.data.images import Image
@@ -14,6 +14,13 @@ from flash.rollouts.ledger import check_finite
 T = TypeVar("T")
 # Enough for a finished turn to reach its environment, and a reply to reach the engine.
 LOOP_PASSES = 8
+
+
+class StreamingSampler(Sampler, Protocol):
+    """What rollouts ask of a backend."""
+
+    def stream(self) -> Stream:
+        """`BatchStream(self)`, unless the engine takes requests one by one."""
 
 
 class Lost(Exception):
@@ -131,10 +138,7 @@ class BatchStream:
         # A turn with more room comes back for the rest.
         room = min(sampling.max_tokens for sampling in samplings)
         sampling = replace(first, max_tokens=room).reseeded(oldest)
-        if any(images):
-            outputs = self._sampler.generate(prompts, sampling, None, images)
-        else:
-            outputs = self._sampler.generate(prompts, sampling)
+        outputs = self._sampler.generate(prompts, sampling, None, images if any(images) else None)
         return list(zip(names, outputs, strict=True))
 
     def interrupt(self) -> list[tuple[str, Generated]]:

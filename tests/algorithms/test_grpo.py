@@ -17,7 +17,7 @@ from flash.data.store import Example
 from flash.engines.interface import Generated
 from flash.environments.reward import Score
 from flash.models.adapted import AdaptedModel, load_base
-from flash.rollouts.batch_collector import Rollout
+from flash.rollouts.scored import Rollout
 from flash.trainer import logprobs
 from flash.trainer.interface import TrainSequence
 from flash.trainer.learner import Learner

@@ -77,7 +77,7 @@ def test_the_loss_and_its_gradient_match_a_plain_reference(
     backend.model.save(project / "start")
     before = backend.model.snapshot()
 
-    def scripted(prompts, _):
+    def scripted(prompts, *_):
         samples.extend((p, list(range(n + 10, 2 * n + 11))[:8]) for n, p in enumerate(prompts))
         return [Generated(tokens, [-5.0] * len(tokens)) for _, tokens in samples]
 

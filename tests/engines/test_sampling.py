@@ -61,7 +61,7 @@ class Scripted:
     def __init__(self, completions):
         self.completions = completions
 
-    def generate(self, prompts, sampling):
+    def generate(self, prompts, sampling, finished, images):
         return [Generated(tokens, [0.0] * len(tokens)) for tokens in self.completions]
 
 

@@ -36,7 +36,7 @@ class Engine:
         self._outputs = [Generated(t[:256], [-1.0] * 256) for t in chat.encode(list(texts))]
         self._seconds = seconds
 
-    def generate(self, prompts, sampling, finished):
+    def generate(self, prompts, sampling, finished, images):
         self.waited = self.called_back = 0.0
         for index, output in enumerate(self._outputs if self._seconds else []):
             before = time.perf_counter()

@@ -7,6 +7,7 @@ from flash.data.chat import Chat
 from flash.engines.interface import Generated, Sampling
 from flash.models.tokenizer import load_chat
 from flash.rollouts.collectors import open_collector, open_pools
+from flash.rollouts.turns import BatchStream
 from tests import tiny
 
 BANK = '''
@@ -82,6 +83,9 @@ class Scripted:
     def generate(self, prompts, sampling, *_):
         self.asked += prompts
         return [self._go_on(prompt, sampling) for prompt in prompts]
+
+    def stream(self):
+        return BatchStream(self)
 
     def _go_on(self, prompt, sampling):
         opening, *turns = self.chat.tokenizer.decode(prompt).split("<|im_start|>assistant\n")

@@ -14,7 +14,7 @@ from flash.config.schema import RolloutConfig, TrainConfig
 from flash.engines.interface import Generated, Sampling
 from flash.environments.reward import Score
 from flash.rollouts.ahead import RunAhead
-from flash.rollouts.batch_collector import Rollout, Rollouts
+from flash.rollouts.scored import Rollout, Rollouts
 from flash.rollouts.turns import TurnSampler
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Follower

@@ -1,10 +1,10 @@
-import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 
 from flash.engines.interface import Generated
+from flash.rollouts.turns import BatchStream
 from tests import tiny
 from tests.rollouts.scripts import BANK, call, playing
 
@@ -41,39 +41,10 @@ def test_sampled_ids_are_kept_and_replies_are_masked(bank, project):
     assert decode(sequence.tokens) + "\n" == whole
     assert '"name": "deposit"' in whole
     assert replies(banker) == ['{"balance":5}', "8", "Yes?"]
+    assert set(banker.episode.mask) == {0, 1}
     assert (banker.score.value, idler.score.value) == (5, 1)
     assert (banker.score.parts, banker.episode.ended) == ({"messages": 7}, "done")
     assert (project / "closed").read_text() == "xx"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="verl runs on Linux")
-def test_verls_agent_loop_gives_the_same_ids_and_masks(bank):
-    from flash.backends.verl.child.agent_loop import EpisodeLoop, TurnClient
-
-    outputs = []
-
-    class Watched(EpisodeLoop):
-        async def run(self, *arguments, **row):
-            outputs.append(await super().run(*arguments, **row))
-            return outputs[-1]
-
-    def in_verl(model):
-        def agent_loop(stage, generate):
-            return Watched(stage, TurnClient(generate)).play
-
-        return SimpleNamespace(generate=model.generate, agent_loop=agent_loop)
-
-    job = bank()
-    with playing(job, BANKING) as (play, _):
-        (embedded,) = play().flat
-    with playing(job, BANKING, dress=in_verl) as (play, _):
-        (verls,) = play().flat
-
-    (output,), plain = outputs, embedded.episode
-    assert verls == embedded and set(plain.mask) == {0, 1}
-    assert (output.prompt_ids, output.response_ids) == (plain.example.tokens, plain.tokens)
-    assert output.as_dict()["response_mask"].tolist() == plain.mask
-    assert output.reward_score == 5
 
 
 def test_a_bad_call_or_a_tools_error_goes_back_to_the_model(bank):
@@ -169,12 +140,12 @@ def test_a_host_that_dies_or_hangs_is_replaced(bank, monkeypatch, turn, words):
 
 def test_a_turn_that_the_engine_loses_is_asked_for_again_and_then_counted(bank, project):
     def forgetful(model):
-        def generate(prompts, sampling):
+        def generate(prompts, sampling, *_):
             lost = ["Say  0" in model.chat.decode(prompt) for prompt in prompts]
             outputs = zip(lost, model.generate(prompts, sampling), strict=True)
             return [Generated([], []) if is_lost else output for is_lost, output in outputs]
 
-        return SimpleNamespace(generate=generate)
+        return SimpleNamespace(stream=lambda: BatchStream(SimpleNamespace(generate=generate)))
 
     with playing(bank(), ("done",), ("done",), dress=forgetful) as (play, _):
         rollouts = play()

@@ -31,7 +31,7 @@ class Unreliable:
     def __init__(self, fates):
         self.fates, self.met, self.seeds = iter(fates), [], []
 
-    def generate(self, prompts, sampling, finished):
+    def generate(self, prompts, sampling, finished, images):
         self.seeds.append(sampling.seed)
         return [self._one(index, prompt, finished) for index, prompt in enumerate(prompts)]
 
@@ -83,7 +83,7 @@ def reward(completion):
     (tmp_path / "env.py").write_text(source)
 
     class Waiting:
-        def generate(self, prompts, sampling, finished):
+        def generate(self, prompts, sampling, finished, images):
             outputs = [Generated([40] * n, [0.0] * n) for n in (1, 2, 3)]
             finished(2, outputs[2])
             finished(2, outputs[2])
@@ -101,7 +101,7 @@ def test_a_prompt_that_never_completes_is_masked_and_counted(
 ):
     generate, seen = EmbeddedBackend.generate, []
 
-    def lossy(self, prompts, sampling):
+    def lossy(self, prompts, sampling, *_):
         seen.append(sampling)
         outputs = zip(prompts, generate(self, prompts, sampling), strict=True)
         return [Generated([], []) if prompt == prompts[0] else output for prompt, output in outputs]
@@ -121,7 +121,7 @@ def test_a_prompt_that_never_completes_is_masked_and_counted(
 def test_a_sampler_without_the_current_adapter_stops_the_run(make_job, monkeypatch):
     generate, first = EmbeddedBackend.generate, {}
 
-    def stale(self, prompts, sampling):
+    def stale(self, prompts, sampling, *_):
         current = self.model.snapshot()
         self.model.assign(first.setdefault("weights", current))
         outputs = generate(self, prompts, sampling)

@@ -57,8 +57,8 @@ class InProcessEngine(Engine):
     def submit(self, prompt, sampling, has_stopped, images):
         return self.batches.submit(prompt, sampling, images)
 
-    def generate(self, prompts, sampling):
-        return self.complete(prompts, sampling)
+    def generate(self, prompts, sampling, finished, images):
+        return self.complete(prompts, sampling, images=images)
 
 
 def start_engine(*_):

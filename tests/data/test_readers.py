@@ -111,7 +111,7 @@ def test_the_first_accent_may_come_late(read, encoding, before):
     log = ReadLog()
     rows = read("a.txt", f"{'a' * before}\né and “more”\n".encode(encoding), log)
     assert rows[1] == {"text": "é and “more”"}
-    assert len(log.warnings) == (encoding == "cp1252")
+    assert len(log.warnings) == (encoding != "utf-8")
 
 
 @pytest.mark.parametrize("text", ["£5", "\x1b[31mred", '<meta charset="windows-1252"> é', "+AGE-"])
@@ -164,6 +164,8 @@ def test_what_is_skipped_or_assumed_is_reported(read):
         ("a.csv", ",text\n0,a\n", [{"column_1": "0", "text": "a"}]),
         ("a.tsv", 'text\tn\n"Hi" I said\t1\n', [{"text": '"Hi" I said', "n": "1"}]),
         ("a.txt", " one\n\ntwo, three", [{"text": " one"}, {"text": "two, three"}]),
+        ("a.csv", "", []),
+        ("a.csv", "\n,\n", []),
         ("a.json", '{"prompt": "a"}', [{"prompt": "a"}]),
         ("a.jsonl", '[{"role": "user"}]\n', [{"messages": [{"role": "user"}]}]),
     ],

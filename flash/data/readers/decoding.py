@@ -13,6 +13,8 @@ from flash.errors import InputError
 
 # Offered more code pages, chardet takes some Western text for Cyrillic or Chinese.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# No byte-order mark vouches for these, and almost any bytes are valid in them.
+_GUESSES = ("Windows-1252", "utf-16-le", "utf-16-be")
 BLOCK = 1 << 16
 _ACCENT = re.compile("[^\x00-\x7f]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -30,16 +32,17 @@ def decoded_pieces(file: IO[bytes], path: Path, log: ReadLog) -> Iterator[str]:
                     raise _refusal(path, line, "holds a zero byte, so it is damaged or is not text")
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise _refusal(path, line, "holds bytes that are not UTF-8")
-                if encoding == "Windows-1252" and (accent := _ACCENT.search(piece)):
+                if encoding in _GUESSES and (accent := _ACCENT.search(piece)):
                     if not guessed_at:
                         guessed_at = line
                         shown = piece[max(0, accent.start() - 15) : accent.end() + 15].strip()
                         log.warnings.append(
-                            f"{path}:{line}: is not UTF-8, so the file was read as Windows-1252. "
+                            f"{path}:{line}: is not UTF-8, so the file was read as {encoding}. "
                             f"If {shown!r} looks wrong, save it as UTF-8."
                         )
                     # The warning's example would look right, while this line is garbled.
-                    if "\ufffd" not in piece.encode(encoding).decode(errors="replace"):
+                    as_utf8 = piece.encode(encoding).decode(errors="replace")
+                    if encoding == "Windows-1252" and "\ufffd" not in as_utf8:
                         cause = f"holds bytes that are not UTF-8, though line {line} is UTF-8"
                         raise _refusal(path, guessed_at, cause)
                 # Files that were joined end to end keep their byte-order marks.

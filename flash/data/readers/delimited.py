@@ -60,7 +60,7 @@ def _dialect(sample: list[str], separators: str, expected: Set[str]) -> tuple[st
 
     best = max(separators, key=merit)
     rows = table(best, False)
-    if len(rows[0].cells) == 1:
+    if len(rows[0].cells) <= 1:
         return _NO_SEPARATOR, False
     spaced = [row.cells[1].startswith(" ") for row in rows if row.cells[1:]]
     return best, spaced[0] and 2 * sum(spaced[1:]) >= len(spaced) - 1

@@ -1,18 +1,21 @@
-"""HTTP to a teacher's or a judge's server: its address, key, time limit and retries."""
+"""A teacher's or a judge's server: its address, key and time limit, around openai's client."""
 
 import asyncio
 import os
 import re
 import threading
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
 
 from flash.errors import InputError, first_line
 from flash.redact import MARK, redact
-from flash.teachers.backoff import pause_seconds
 from flash.teachers.replies import read_error
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 Result = TypeVar("Result")
 _LONGEST_QUOTE = 300
@@ -22,21 +25,42 @@ _API_PATH = re.compile(r"(/v1(/chat)?(/completions)?)?$")
 class NoAnswer(Exception):
     """Its message completes 'the teacher ...', and is safe to show."""
 
-    def __init__(self, reason: str, status: int | None = None, retry_after: str | None = None):
+    def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
         self.status = status
-        self.retry_after = retry_after
 
     @property
     def may_pass(self) -> bool:
-        return self.status is None or self.status in (408, 429) or self.status >= 500
+        return self.status is None or self.status in (408, 409, 429) or self.status >= 500
+
+
+class _Http(httpx.AsyncClient):
+    """Sends each of openai's tries."""
+
+    def __init__(self, key: Callable[[], str], seconds: float) -> None:
+        # Following a redirect would hand the prompts, and perhaps the key, to another host.
+        super().__init__(follow_redirects=False, limits=httpx.Limits(max_connections=None))
+        self._key, self._seconds = key, seconds
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        # openai adds headers from the OPENAI_* variables, which are not meant for this server.
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
+        own = self.build_request(
+            request.method, request.url, content=request.content, headers=headers, timeout=None
+        )
+        try:
+            # httpx's time limits apply to each read, so a trickling reply would outlast them.
+            async with asyncio.timeout(self._seconds):
+                return await super().send(own, **options)
+        except TimeoutError:
+            raise httpx.ReadTimeout("timed out") from None
+        except OSError as error:
+            raise httpx.ConnectError(first_line(error)) from None
 
 
 class Connection:
-    """Runs an event loop of its own, because only cancelling a task limits a whole request.
-
-    httpx's time limits apply to each read, so a trickling reply would outlast them.
-    """
+    """Runs an event loop of its own, because only cancelling a task limits a whole request."""
 
     def __init__(
         self, url: str, api_key_env: str | None, timeout_seconds: float, section: str = "teacher"
@@ -47,7 +71,7 @@ class Connection:
         self._key_variable = api_key_env
         self._timeout_seconds = timeout_seconds
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._client: httpx.AsyncClient | None = None
+        self._client: AsyncOpenAI | None = None
         self._starting = threading.Lock()
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -64,7 +88,7 @@ class Connection:
 
     def close(self) -> None:
         if self._client is not None:
-            self.run(self._client.aclose())
+            self.run(self._client.close())
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
         self._loop = self._client = None
@@ -90,40 +114,32 @@ class Connection:
 
     async def fetch(self, path: str, payload: dict[str, Any] | None, retries: int) -> bytes:
         """Posts the payload, or gets the path if there is none."""
-        for failures in range(1, retries + 1):
-            try:
-                return await self._fetch_once(path, payload)
-            except NoAnswer as failure:
-                if not failure.may_pass:
-                    raise
-                await asyncio.sleep(pause_seconds(failures, failure.retry_after))
-        return await self._fetch_once(path, payload)
+        # Late, since it takes a second that a run with no server need not spend.
+        import openai
 
-    async def _fetch_once(self, path: str, payload: dict[str, Any] | None) -> bytes:
         if self._client is None:
-            # Following a redirect would hand the prompts, and perhaps the key, to another host.
-            limits = httpx.Limits(max_connections=None)
-            self._client = httpx.AsyncClient(follow_redirects=False, timeout=None, limits=limits)
-        url = self._base.copy_with(path=f"{self._base.path}/{path}")
-        headers = {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
+            http: Any = _Http(self._key, self._timeout_seconds)
+            self._client = openai.AsyncOpenAI(
+                api_key="unused", base_url=self.shown_url, http_client=http
+            )
+        url = str(self._base.copy_with(path=f"{self._base.path}/{path}"))
+        send = self._client.get if payload is None else partial(self._client.post, body=payload)
         try:
-            async with asyncio.timeout(self._timeout_seconds):
-                response = await self._client.request(
-                    "GET" if payload is None else "POST", url, json=payload, headers=headers
-                )
-        except TimeoutError:
+            return await send(url, cast_to=bytes, options={"max_retries": retries})
+        except openai.APITimeoutError:
             limit = f"{self._section}.timeout_seconds={self._timeout_seconds:g}"
             raise NoAnswer(f"did not answer within {limit}") from None
-        except (httpx.HTTPError, OSError) as error:
-            raise NoAnswer(f"could not be reached ({self.quote(first_line(error))})") from None
-        if response.is_success:
-            return response.content
-        if response.has_redirect_location:
-            said = f"a redirect to {response.headers['location']}"
-        else:
-            said = read_error(response.content) or response.reason_phrase
-        reason = f"answered {response.status_code} ({self.quote(said)})"
-        raise NoAnswer(reason, response.status_code, response.headers.get("retry-after"))
+        except openai.APIConnectionError as error:
+            cause = self.quote(first_line(error.__cause__ or error))
+            raise NoAnswer(f"could not be reached ({cause})") from None
+        except openai.APIStatusError as error:
+            response = error.response
+            if response.has_redirect_location:
+                said = f"a redirect to {response.headers['location']}"
+            else:
+                said = read_error(response.content) or response.reason_phrase
+            reason = f"answered {error.status_code} ({self.quote(said)})"
+            raise NoAnswer(reason, error.status_code) from None
 
     def _key(self) -> str:
         return os.environ.get(self._key_variable, "").strip() if self._key_variable else ""

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from flash.errors import InputError, RunError
-from flash.teachers import backoff
 from flash.teachers.endpoint import EndpointTeacher
 from flash.teachers.scoring import IMPOSSIBLE, Request
 from tests.teachers import tokenizer_kinds as kinds
@@ -23,7 +22,7 @@ VARIABLE = "TEACHER_PASS"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(backoff, "FIRST_SECONDS", 0.002)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.002)
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +112,19 @@ def test_it_waits_as_long_as_the_server_asks(server, connect):
     started = time.monotonic()
     assert connect().score([REQUEST], 0)[0] is not None
     assert time.monotonic() - started >= 0.3
+
+
+@pytest.mark.parametrize("header", ["soon", "-5", "nan", ""])
+def test_a_senseless_retry_after_is_ignored(server, connect, header):
+    server.faults = [Fault(429, headers={"Retry-After": header})]
+    assert connect().score([REQUEST], 0)[0] is not None
+
+
+def test_it_does_not_wait_for_a_day(server, connect):
+    server.faults = [Fault(429, "Quota spent", headers={"Retry-After": "86400"})]
+    teacher = connect()
+    assert teacher.score([REQUEST], 0) == [None]
+    assert "answered 429 (Quota spent)" in teacher.last_failure
 
 
 def test_a_request_out_of_retries_does_not_take_the_others_with_it(server, connect):

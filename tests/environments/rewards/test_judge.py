@@ -22,6 +22,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
+        self.server.last_headers = str(self.headers)
         status, reply = self.server.answer(json.loads(body["messages"][-1]["content"]))
         self.send_response(status)
         self.end_headers()
@@ -35,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("MARKER", KEY)
     monkeypatch.setenv(NAMED_SECRETS, "")
-    monkeypatch.setattr("flash.teachers.backoff.FIRST_SECONDS", 0.001)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.requests = []
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
@@ -67,6 +68,21 @@ def test_a_group_is_marked_at_once(server, judge):
     assert body == {"model": "big", "max_tokens": 9} and "{Kind}" in system["content"]
     assert json.loads(case["content"]).items() >= {"reference": "4"}.items()
     assert json.loads(case["content"])["conversation"] == ASKED
+
+
+def test_what_is_meant_for_openai_does_not_reach_another_server(server, judge, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "CUSTOM_HEADERS"):
+        monkeypatch.setenv(f"OPENAI_{name}", "X-Account: private")
+    server.answer = lambda case: said("Score: 10")
+    assert judge(api_key_env=None).score(example(), "4").value == 1
+    assert "private" not in server.last_headers and "Authorization" not in server.last_headers
+
+
+def test_the_urls_query_is_sent(server, judge):
+    server.answer = lambda case: said("Score: 10")
+    url = f"http://127.0.0.1:{server.server_port}/v1?api-version=1"
+    assert judge(url=url).score(example(), "4").value == 1
+    assert server.requests[0][0] == "/v1/chat/completions?api-version=1"
 
 
 def test_a_busy_server_is_asked_again(server, judge):

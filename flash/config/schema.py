@@ -11,7 +11,8 @@ from flash.config.tools import ToolsConfig
 from flash.config.tracking import TrackingConfig
 from flash.config.worker import WorkerConfig
 
-Algorithm = Literal["sft", "grpo", "opd"]
+Algorithm = str
+"""A name in `flash.config.algorithms.ALGORITHMS`."""
 
 
 class LoraConfig(Section):

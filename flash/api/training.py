@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import get_args
 
 from flash import launch
 from flash.api.results import Plan
 from flash.api.run import Run
 from flash.api.values import PathLike, Values, plain
+from flash.config.algorithms import ALGORITHMS
 from flash.config.load import PYTHON, Draft, LoadedConfig, load_config, load_draft
 from flash.config.rules import keep_secrets
-from flash.config.schema import Algorithm
 from flash.display.observer import ConsoleObserver
 from flash.display.output import hushed
 from flash.display.plan import plan_json
@@ -19,7 +18,7 @@ from flash.redact import redact_values
 
 
 def plan(
-    algorithm: Algorithm,
+    algorithm: str,
     config: PathLike | Values | None = None,
     values: Values | None = None,
     *,
@@ -34,7 +33,7 @@ def plan(
 
 
 def train(
-    algorithm: Algorithm,
+    algorithm: str,
     config: PathLike | Values | None = None,
     values: Values | None = None,
     *,
@@ -49,9 +48,9 @@ def train(
         return Run(launch.train(loaded, ConsoleObserver()).path)
 
 
-def _load(algorithm: Algorithm, config: PathLike | Values | None, values: Values) -> LoadedConfig:
-    if algorithm not in get_args(Algorithm):
-        choices = ", ".join(get_args(Algorithm))
+def _load(algorithm: str, config: PathLike | Values | None, values: Values) -> LoadedConfig:
+    if algorithm not in ALGORITHMS:
+        choices = ", ".join(ALGORITHMS)
         raise InputError(f"{algorithm!r} is not an algorithm. Name one first: {choices}.")
     if isinstance(config, Mapping):
         draft = Draft.read(None).set(plain(config), PYTHON).set(plain(values), PYTHON)

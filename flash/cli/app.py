@@ -13,6 +13,7 @@ import typer
 
 from flash.channel import release_name
 from flash.cli import completion
+from flash.config.algorithms import ALGORITHMS
 from flash.errors import FlashError
 from flash.redact import RedactedStream
 
@@ -30,9 +31,10 @@ app = typer.Typer(
 runs_app = typer.Typer(help="Look at, report on, cancel and resume runs.", no_args_is_help=True)
 app.add_typer(runs_app, name="runs")
 
+_CHOICES = " or ".join(", ".join(ALGORITHMS).rsplit(", ", 1))
 Algo = Annotated[
     str,
-    typer.Argument(metavar="ALGO", help="sft, grpo or opd", autocompletion=completion.algorithms),
+    typer.Argument(metavar="ALGO", help=_CHOICES, autocompletion=completion.algorithms),
 ]
 Words = Annotated[
     list[str] | None,

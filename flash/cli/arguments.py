@@ -3,26 +3,26 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
+from flash.config.algorithms import ALGORITHMS
 from flash.config.load import LoadedConfig, load_config
 from flash.config.origins import COMMAND_LINE
 from flash.config.rules import keep_secrets
-from flash.config.schema import Algorithm
 from flash.errors import InputError
 
 
 def load(
     algorithm: str, words: list[str] | None, gpu: str | None = None, gpus: int | None = None
 ) -> LoadedConfig:
-    if algorithm not in get_args(Algorithm):
+    if algorithm not in ALGORITHMS:
         raise InputError(
             f"'{algorithm}' is not an algorithm. Name one before the config: "
-            f"{', '.join(get_args(Algorithm))}."
+            f"{', '.join(ALGORITHMS)}."
         )
     name, assignments = leading_path(words, os.path.isfile)
     path = None if name is None else Path(name)
-    loaded = load_config(cast(Algorithm, algorithm), path, assignments)
+    loaded = load_config(algorithm, path, assignments)
     keep_secrets(loaded.config)
     worker: dict[str, Any] = {} if gpu is None else {"worker.gpu": gpu, "worker.backend": "verl"}
     if gpus is not None:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from flash.config import RUNS_FOLDER
+from flash.config.algorithms import ALGORITHMS
 
 
 def algorithms() -> list[str]:
-    return ["sft", "grpo", "opd"]
+    return list(ALGORITHMS)
 
 
 def runs(incomplete: str) -> list[str]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from flash import launch
 from flash.config import RUNS_FOLDER
+from flash.config.algorithms import algorithm_spec
 from flash.display.observer import ConsoleObserver
 from flash.display.output import (
-    HEADLINES,
     errors,
     number,
     print_json,
@@ -56,8 +56,8 @@ def show_run(name: str | None, as_json: bool) -> None:
         rows += [("Storage", handle["storage"])] * bool(handle["storage"])
     if last := run["last_step"]:
         rows.append(("Step time", f"{run['median_step_seconds']:.2f} s (median)"))
-        metric, label = HEADLINES[run["algorithm"]]
-        rows.append(("Last step", f"{label} {number(last[metric])}"))
+        metric = algorithm_spec(run["algorithm"]).metric
+        rows.append(("Last step", f"{metric.label} {number(last[metric.key])}"))
     rows += [
         ("Checkpoints", ", ".join(f"step-{step}" for step in run["checkpoints"]) or "none"),
         ("Adapter", short_path(run["adapter"]) if run["adapter"] else "none"),
@@ -109,9 +109,9 @@ def _print_attempts(attempts: list[Record]) -> None:
 def _row(run: Record) -> tuple[str, ...]:
     if run["state"] == "unreadable":
         return (run["name"], run["state"], "", "", "", run["error"])
-    metric, label = HEADLINES[run["algorithm"]]
-    scores = [number(line[f"eval_{metric}"]) for line in up_to_the_adapter(run)]
-    held_out = f"{label} {' -> '.join(scores[:1] + scores[1:][-1:])}" if scores else ""
+    metric = algorithm_spec(run["algorithm"]).metric
+    scores = [number(line[metric.held_out_key]) for line in up_to_the_adapter(run)]
+    held_out = f"{metric.label} {' -> '.join(scores[:1] + scores[1:][-1:])}" if scores else ""
     steps = f"{run['step']}/{run['steps']}"
     return (run["name"], run["state"], steps, held_out, _started(run), Path(run["model"]).name)
 

@@ -1,5 +1,6 @@
 """`flash runs samples`."""
 
+from flash.config.algorithms import algorithm_spec
 from flash.display.output import number, print_json, quote_block, say, warn
 from flash.errors import InputError, count
 from flash.remote.current import find_current_run
@@ -27,8 +28,9 @@ def show_samples(
         print_json(samples[:limit])
         return
     if not samples:
-        if run.record().get("algorithm") == "sft":
-            say("SFT samples nothing. 'flash check sft' shows what it trains on.")
+        if not algorithm_spec(trained_by := run.record()["algorithm"]).generates:
+            advice = f"'flash check {trained_by}' shows what it trains on."
+            say(f"{trained_by.upper()} samples nothing. {advice}")
         else:
             kind = "completions whose reward failed" if errors else "such completions"
             say(f"{run.path.name} has no {kind}{'' if step is None else f' at step {step}'}.")

@@ -25,12 +25,6 @@ _plain_console = partial(
     force_terminal=False if "ipykernel" in sys.modules else None,
 )
 console, errors = _plain_console(), _plain_console(stderr=True)
-HEADLINES = {
-    "sft": ("loss", "loss"),
-    "grpo": ("reward", "reward"),
-    "opd": ("teacher_kl", "teacher KL"),
-}
-"""Each algorithm's main metric, and what to call it."""
 # From U+2E80 on come the scripts that put no spaces between words.
 _LAST_WORD = re.compile(r"(?<![^\s\u2e80-\uffff])[^\s\u2e80-\uffff]*\Z")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

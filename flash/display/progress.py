@@ -8,7 +8,8 @@ from typing import Self
 
 from rich import progress as bars
 
-from flash.display.output import HEADLINES, console, duration, errors, number, say, warn
+from flash.config.algorithms import algorithm_spec
+from flash.display.output import console, duration, errors, number, say, warn
 from flash.runs.jsonl import Record
 
 RECENT_STEPS = 10
@@ -16,7 +17,7 @@ RECENT_STEPS = 10
 
 class Progress:
     def __init__(self, algorithm: str, steps: int) -> None:
-        self._metric, self._label = HEADLINES[algorithm]
+        self._metric = algorithm_spec(algorithm).metric
         self._steps, self._steps_seen = steps, 0
         self._seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._phases: set[str] = set()
@@ -51,8 +52,8 @@ class Progress:
         elif record["event"] == "metrics" and "loss" in record:
             self._step(record)
         elif record["event"] == "metrics":
-            value = number(record[f"eval_{self._metric}"])
-            say(f"held-out {self._label} at step {record['step']}: {value}")
+            value = number(record[self._metric.held_out_key])
+            say(f"held-out {self._metric.label} at step {record['step']}: {value}")
 
     def _phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
@@ -68,7 +69,7 @@ class Progress:
         self._seconds.append(seconds)
         left = duration((self._steps - step) * fmean(self._seconds))
         status = (
-            f"{step}/{self._steps}  {self._label} {number(line[self._metric])}  "
+            f"{step}/{self._steps}  {self._metric.label} {number(line[self._metric.key])}  "
             f"{seconds:.2f} s/step  {line['tokens'] / seconds:,.0f} tok/s  {left} left"
         )
         self._bar.update(self._task, completed=step, status=status)

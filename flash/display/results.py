@@ -2,7 +2,8 @@
 
 import time
 
-from flash.display.output import HEADLINES, complain, duration, number, say, table
+from flash.config.algorithms import algorithm_spec
+from flash.display.output import complain, duration, number, say, table
 from flash.launch.advice import resume_command, short_path
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
@@ -38,10 +39,10 @@ def print_outcome(run: Record) -> None:
 
 
 def print_evaluations(run: Record) -> None:
-    evaluations, (metric, label) = up_to_the_adapter(run), HEADLINES[run["algorithm"]]
+    evaluations, metric = up_to_the_adapter(run), algorithm_spec(run["algorithm"]).metric
     if not evaluations:
         return
-    say(f"Held-out {label}: {_change(evaluations, f'eval_{metric}')}", "bold")
+    say(f"Held-out {metric.label}: {_change(evaluations, metric.held_out_key)}", "bold")
     for line in evaluations[:1] + evaluations[1:][-1:]:
         lost = line.get("eval_rollouts_missing", 0)
         if missing := lost + line.get("eval_unscored", 0) + line.get("eval_reward_errors", 0):
@@ -50,7 +51,7 @@ def print_evaluations(run: Record) -> None:
     others = [
         key
         for key in evaluations[0] | evaluations[-1]
-        if key.partition("/")[0] == "eval_reward" and key != f"eval_{metric}"
+        if key.partition("/")[0] == "eval_reward" and key != metric.held_out_key
     ]
     names = (key.removeprefix("eval_").removeprefix("reward/") for key in others)
     table((f"  {name}", _change(evaluations, key)) for name, key in zip(names, others, strict=True))

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from flash.config.algorithms import ALGORITHMS, algorithm_spec
 from flash.config.load import Draft, LoadedConfig, load_draft
 from flash.config.origins import COMMAND_LINE
 from flash.config.reward_parts import TASK_PREFIX
 from flash.config.rules import keep_secrets
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.errors import InputError, suggest
 from flash.evaluation.trial import Measure
 from flash.launch.trained import Trained, find_trained
@@ -22,13 +23,13 @@ EVALUATION_KEYS = (
     *("teacher", "tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
     "verl_overrides",
 )
-_PLANNED_AS: dict[Measure, Algorithm] = {"reward": "grpo", "loss": "sft", "teacher_kl": "opd"}
+_PLANNED_AS: dict[Measure, str] = {"reward": "grpo", "loss": "sft", "teacher_kl": "opd"}
 _UNUSED: dict[Measure, tuple[str, ...]] = {
     "reward": ("teacher",),
     "teacher_kl": (),
     "loss": ("environment", "reward", "tools", "teacher", "rollout", "worker"),
 }
-_OF_TRAINING = ("lora", "train", "grpo", "opd", "eval", "output", "tracking")
+_OF_TRAINING = ("lora", "train", "eval", "output", "tracking")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Request:
     def loaded(self, adapter: Path, output: Path) -> LoadedConfig:
         """A run that would train on the rows to score, starting from the adapter."""
         config, (draft, source) = self.config, self._with_source_as_train()
-        dropped = {*_OF_TRAINING, *_UNUSED[self.measure]}
+        sections = (algorithm_spec(name).section for name in ALGORITHMS)
+        dropped = {*_OF_TRAINING, *filter(None, sections), *_UNUSED[self.measure]}
         if (config.data.eval or config.data.train).startswith(TASK_PREFIX):
             dropped.discard("environment")  # It has the options that make the rows.
         given = {key: value for key, value in draft.given.items() if key not in dropped}
@@ -114,7 +116,7 @@ class Request:
 
     def _measure(self) -> Measure:
         config, named = self.config, self.options.measure
-        own = "teacher_kl" if self.trained.algorithm == "opd" else "loss"
+        own = "teacher_kl" if algorithm_spec(self.trained.algorithm).has_teacher else "loss"
         measure = named or ("reward" if config.environment else own)
         if measure not in get_args(Measure):
             advice = suggest(measure, get_args(Measure), "Use reward, loss or teacher_kl.")

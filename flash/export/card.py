@@ -4,6 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.documents import dump_yaml
 from flash.config.schema import RunConfig
 from flash.config.tools import ToolsConfig
@@ -14,12 +15,6 @@ from flash.runs.evaluations import read_evaluations
 from flash.runs.jsonl import Record
 from flash.runs.setup import read_plan
 
-_METHODS = {"sft": "supervised fine-tuning", "grpo": "GRPO", "opd": "on-policy distillation"}
-_SECTIONS = {
-    "sft": ("data", "lora", "train"),
-    "grpo": ("environment", "tools", "data", "lora", "train", "rollout", "grpo"),
-    "opd": ("environment", "tools", "teacher", "data", "lora", "train", "rollout", "opd"),
-}
 _ADDRESSES = ("url", "mcp")
 _PROSE = ("system_prompt", "stop", "chat_template_kwargs", "pattern", "extract", "rubric")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#:@]|(?<![^\W_])_|_(?![^\W_])")
@@ -36,7 +31,7 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
         _front_matter(trained, is_merged),
         f"# {_literal(name)}",
         f"{kind} was trained from {base} with Flash, by "
-        f"{count(trained.step, 'step')} of {_METHODS[trained.algorithm]}{on_top}. "
+        f"{count(trained.step, 'step')} of {algorithm_spec(trained.algorithm).title}{on_top}. "
         "See the base model for its licence.",
         "## Use",
         _block(_usage(trained, is_merged, has_vision, commit), "python"),
@@ -149,7 +144,7 @@ def _public_config(trained: Trained, commit: str | None) -> Record:
     values["revision"] = commit
     values["lora"]["init_from"] = _started_from(trained.config)
     values["tools"] = values["tools"] if trained.config.tools != ToolsConfig() else None
-    shown = ("model", "revision", *_SECTIONS[trained.algorithm])
+    shown = ("model", "revision", *algorithm_spec(trained.algorithm).sections)
     keys = [key for key in shown if values[key] is not None]
     return dict(redact_values({key: public(values[key]) for key in keys}))
 

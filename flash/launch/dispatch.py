@@ -14,7 +14,7 @@ from flash.config.load import LoadedConfig
 from flash.config.rules import secret_variables
 from flash.errors import InputError, count
 from flash.launch.preview import Preview
-from flash.launch.records import config_values, dotted, model_record
+from flash.launch.records import config_values, dotted, first_record, model_record
 from flash.redact import keep_secret
 from flash.remote import mirror, shipping
 from flash.remote.job_spec import SECRET_CONFIG, JobSpec
@@ -24,7 +24,7 @@ from flash.remote.scheduler import JobHandle, Scheduler
 from flash.remote.skypilot.scheduler import SkyPilotScheduler, image_of
 from flash.remote.store import Store, Unreachable, open_store
 from flash.runs.catalog import new_run
-from flash.runs.directory import RunDirectory, now
+from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.units import MIB, gib
 
@@ -51,15 +51,11 @@ def start(preview: Preview, say: Say) -> RunDirectory:
     loaded, config = preview.loaded, preview.loaded.config
     bundle = shipping.gather(loaded)
     run = RunDirectory(Path(config.output)) if config.output else new_run(loaded.algorithm)
-    record = {
-        "algorithm": loaded.algorithm,
-        # Without inputs, only the worker will learn the commits.
-        **(model_record(loaded.algorithm, config) if preview.inputs else {"model": config.model}),
-        "backend": "embedded" if config.worker.backend == "embedded" else "verl",
-        "steps": preview.inputs.steps if preview.inputs else config.train.steps or 0,
-        "created": now(),
-        "attempts": [{"started": now(), "state": "running", "from_step": 0}],
-    }
+    # Without inputs, only the worker will learn the commits.
+    model = model_record(loaded.algorithm, config) if preview.inputs else {"model": config.model}
+    backend = "embedded" if config.worker.backend == "embedded" else "verl"
+    steps = preview.inputs.steps if preview.inputs else config.train.steps or 0
+    record = first_record(loaded.algorithm, model, backend, steps)
     # Until the worker writes its own, these stand in.
     values = dump_yaml(_values(loaded) | {"output": str(run.path)})
     with run.create(record, lambda: run.write_text("config.yaml", values)):

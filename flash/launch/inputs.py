@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
-from flash.config.rules import episode_keys, idle_keys, needs_distributions, reward_of, token_limit
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.rules import episode_keys, idle_keys, needs_distributions, token_limit
+from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
@@ -85,7 +86,7 @@ def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> I
         return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run)
 
 
-def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
+def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
     folder = locate_model(config.model, revision=config.revision)
     commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
@@ -102,9 +103,10 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
     warnings += other_commit_warnings(adapter, config.model)
     if will_run and Path(config.model).is_absolute() and not has_weights(folder):
         warnings.append(f"{folder} has no weights, which training will need.")
-    teacher, their_chat = read_teacher(config, will_run) if algorithm == "opd" else (None, None)
+    spec = algorithm_spec(algorithm)
+    teacher, their_chat = read_teacher(config, will_run) if spec.has_teacher else (None, None)
     chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
-    longest = config.train.max_tokens if algorithm == "sft" else rollout.max_prompt_tokens
+    longest = rollout.max_prompt_tokens if spec.generates else config.train.max_tokens
     episodes = episode_spec(algorithm, config)
     if will_run or has_tokenizer(folder):
         chat = load_chat(folder, config)
@@ -119,13 +121,13 @@ def _read_inputs(algorithm: Algorithm, config: RunConfig, scratch: Path, will_ru
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
     if episodes:
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
-    elif algorithm != "sft" and (idle := episode_keys(config)):
+    elif spec.generates and (idle := episode_keys(config)):
         warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
     short = shape.short_context
-    if algorithm != "sft" and short and token_limit(algorithm, config) > short:
+    if spec.generates and short and token_limit(algorithm, config) > short:
         # The limits choose the rotary frequencies, so that no later command's data changes them.
         longest = max(longest, short + 1 - rollout.max_completion_tokens)
-    if algorithm == "sft":
+    if not spec.generates:
         sizes = (config.train.batch_size, 1, longest, 0)
     else:
         sizes = (
@@ -165,12 +167,6 @@ def _resumed_targets(config: RunConfig) -> list[str]:
     """Only a resume has an output that holds a plan."""
     plan = read_plan(RunDirectory(Path(config.output))) if config.output else {}
     return list(plan.get("adapter", {}).get("targets", []))
-
-
-def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:
-    """One worker, for trying the reward before a run."""
-    spec = reward_of(loaded.algorithm, loaded.config)
-    return RewardPool(spec, 1, loaded.config.reward.timeout_seconds) if spec else nullcontext()
 
 
 def check_reward(rewards: RewardPool, data: PreparedData) -> None:

@@ -18,13 +18,13 @@ from flash.launch.advice import short_path, with_advice
 from flash.launch.inputs import scratch_folder
 from flash.launch.observer import Observer
 from flash.launch.planning import PlannedRun, choose_machine, make_job
-from flash.launch.records import INPUTS_FILE, fingerprints, model_record, write_setup
+from flash.launch.records import INPUTS_FILE, fingerprints, first_record, model_record, write_setup
 from flash.launch.recovery import Recovery
 from flash.launch.resumption import Resumption
 from flash.launch.trials import plan_and_check
 from flash.remote.hosting import host_folder
 from flash.runs.checkpoints import copy_adapter
-from flash.runs.directory import RunDirectory, now
+from flash.runs.directory import RunDirectory
 from flash.runs.job import Job
 from flash.supervision.commands import backend_launch
 from flash.supervision.standby import standing_by
@@ -74,16 +74,9 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print)
 
 def execute(job: Job, planned: PlannedRun, observe: EventHandler) -> None:
     """Leaves the run succeeded, or raises after marking it failed or cancelled."""
-    run = job.run
-    record = {
-        "algorithm": job.algorithm,
-        **model_record(job.algorithm, job.config),
-        "backend": job.plan.backend,
-        "steps": job.steps,
-        "created": now(),
-        "attempts": [{"started": now(), "state": "running", "from_step": 0}],
-        "versions": installed_versions(),
-    }
+    run, model = job.run, model_record(job.algorithm, job.config)
+    record = first_record(job.algorithm, model, job.plan.backend, job.steps)
+    record["versions"] = installed_versions()
 
     def write_inputs() -> None:
         write_setup(job, planned)

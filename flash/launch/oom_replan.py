@@ -24,7 +24,7 @@ _SMALLER_MACHINES = (0.75, 0.9)
 Pins = dict[str, Any]
 
 
-def more_cautious(
+def lower_memory_plan(
     planned: PlannedRun, machine: Machine, only_the_update: bool = False, host_memory: bool = False
 ) -> PlannedRun | None:
     """A plan for the machine as it is now that needs less memory, if there is one.

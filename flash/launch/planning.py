@@ -7,6 +7,7 @@ from typing import Any
 
 from flash.backends.verl.overrides import verl_settings
 from flash.backends.verl.raw_overrides import RawOverrides
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.errors import InputError, count
 from flash.hardware.facts import Machine
@@ -144,7 +145,7 @@ def machine_findings(loaded: LoadedConfig, here: Machine, serves: bool = False) 
 def _use(loaded: LoadedConfig, serves: bool) -> Use:
     if loaded.config.worker.backend == "embedded":
         return "torch"
-    return "trainer" if loaded.algorithm == "sft" and not serves else "vllm"
+    return "vllm" if serves or algorithm_spec(loaded.algorithm).generates else "trainer"
 
 
 def _examined_machine(

@@ -4,16 +4,18 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.documents import dump_yaml
 from flash.config.paths import part_file, split_environment, tool_files
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import Part
 from flash.config.rules import reward_of
-from flash.config.schema import SECTIONS, VARIANTS, Algorithm, RunConfig
+from flash.config.schema import SECTIONS, VARIANTS, RunConfig
 from flash.data.prepare import Split
 from flash.launch.planning import PlannedRun
 from flash.redact import redact_values
 from flash.runs.checkpoints import checksum
+from flash.runs.directory import now
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
 
@@ -28,9 +30,21 @@ def write_setup(job: Job, planned: PlannedRun) -> None:
     job.run.write_json("plan.json", planned.as_json())
 
 
-def model_record(algorithm: Algorithm, config: RunConfig) -> Record:
+def first_record(algorithm: str, model: Record, backend: str, steps: int) -> Record:
+    """run.json, as a new run begins it."""
+    return {
+        "algorithm": algorithm,
+        **model,
+        "backend": backend,
+        "steps": steps,
+        "created": now(),
+        "attempts": [{"started": now(), "state": "running", "from_step": 0}],
+    }
+
+
+def model_record(algorithm: str, config: RunConfig) -> Record:
     """run.json's fields for the model, from a config that is pinned."""
-    teacher = config.teacher.revision if algorithm == "opd" else None
+    teacher = config.teacher.revision if algorithm_spec(algorithm).has_teacher else None
     return {"model": config.model, "revision": config.revision, "teacher_revision": teacher}
 
 

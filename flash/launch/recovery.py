@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from flash.errors import InputError, RunError, count, first_line
 from flash.hardware.machine import this_machine
-from flash.launch.oom_replan import changes, more_cautious
+from flash.launch.oom_replan import changes, lower_memory_plan
 from flash.launch.planning import PlannedRun
 from flash.launch.records import write_setup
 from flash.runs.checkpoints import publish_adapter
@@ -150,7 +150,7 @@ class Recovery:
         machine = this_machine(job.plan.gpus)
         if old.plan.gpu and machine.gpu is None:
             machine = old.machine  # nvidia-smi gave no answer.
-        planned = more_cautious(old, machine, only_the_update, lacks_host_memory(failure))
+        planned = lower_memory_plan(old, machine, only_the_update, lacks_host_memory(failure))
         was_retried, self._lacked_memory = self._lacked_memory, True
         if planned is None:
             # Once, since another process may have held the memory only for a while.

@@ -34,7 +34,7 @@ class Resumption:
         config_file: Path | None = None,
     ) -> None:
         """`config_file` takes the place of the run's own."""
-        self.run, self._summary, self._earlier = run, summarize(run), RecordedInputs(run)
+        self.run, self._summary, self._recorded = run, summarize(run), RecordedInputs(run)
         self._has_succeeded = self._summary["state"] == "succeeded" and run.adapter.is_dir()
         if step is not None and (problem := damage(run.checkpoint(step))):
             raise InputError(
@@ -44,8 +44,8 @@ class Resumption:
         self.named_step = step
         self.step = newest_whole(run)[0] if step is None else step
         loaded = self._load(assignments, config_file or run.config_file)
-        self._earlier.check_config(loaded)
-        self.loaded = self._earlier.at_its_commits(loaded)
+        self._recorded.check_config(loaded)
+        self.loaded = self._recorded.at_its_commits(loaded)
         self._warnings: list[str] = []
 
     def is_finished(self, steps: int | None = None) -> bool:
@@ -65,7 +65,7 @@ class Resumption:
         return " ".join(words)
 
     def check(self, job: Job, planned: PlannedRun) -> None:
-        self._warnings = self._earlier.check_inputs(job, planned)
+        self._warnings = self._recorded.check_inputs(job, planned)
         if job.steps < self.step:
             raise InputError(
                 f"The run is at step {self.step}, past the {job.steps} asked for. Raise "
@@ -90,7 +90,7 @@ class Resumption:
                 warnings.append(f"The adapter so far is kept as {kept.name}.")
             write_setup(job, planned)
             run.write_json(INPUTS_FILE, fingerprints(job))
-            changed = changes(self._earlier.plan, planned.plan.as_json())
+            changed = changes(self._recorded.plan, planned.plan.as_json())
             fields = {"steps": job.steps, "backend": job.plan.backend}
             fields |= model_record(job.algorithm, job.config)
             attempt = {"from_step": self.step, "changes": changed}

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import Draft
 from flash.config.origins import COMMAND_LINE
 from flash.config.revisions import folder_has_no_revision
 from flash.config.rules import token_limit
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.errors import InputError
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.redact import MARK
@@ -43,9 +44,8 @@ class Trained:
     """The run's config less what was for the machine that trained it, and the user's changes."""
 
     @property
-    def algorithm(self) -> Algorithm:
-        algorithm: Algorithm = self.summary["algorithm"]
-        return algorithm
+    def algorithm(self) -> str:
+        return str(self.summary["algorithm"])
 
     @property
     def name(self) -> str:
@@ -94,7 +94,7 @@ class Trained:
 
     def longrope_warnings(self, short_context: int | None, context: int) -> list[str]:
         """SFT trains each row under the frequencies of its own length."""
-        if not short_context or self.algorithm == "sft":
+        if not short_context or not algorithm_spec(self.algorithm).generates:
             return []
         if (context > short_context) == (self.token_limit > short_context):
             return []

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.config.schema import EngineConfig
 from flash.engines.interface import Sampling
@@ -40,8 +41,9 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
         check_reward(pools.rewards, inputs.data)
     if not (inputs.data and inputs.chat and (pool := pools.environments)):
         return
-    if loaded.algorithm == "grpo" and not pools.rewards and "score" not in pool.offer.methods:
-        raise InputError(f"{pool.spec}: has no score(), which GRPO learns from. Add one.")
+    spec = algorithm_spec(loaded.algorithm)
+    if spec.needs_reward and not pools.rewards and "score" not in pool.offer.methods:
+        raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
     stage = Stage(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
     for split in inputs.data.splits:
         pool.check_columns(split.measures.columns)

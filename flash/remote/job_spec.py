@@ -6,7 +6,6 @@ from typing import Any
 
 from flash import __version__
 from flash.channel import release_name
-from flash.config.schema import Algorithm
 from flash.config.worker import WorkerConfig
 from flash.errors import FailureKind, InputError
 from flash.redact import redact_values
@@ -36,7 +35,7 @@ class JobSpec:
     """Paths are those of the user's machine. Nothing in it is secret."""
 
     job: str
-    algorithm: Algorithm
+    algorithm: str
     config: dict[str, Any]
     run: str
     working_folder: str

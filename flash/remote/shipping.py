@@ -11,6 +11,7 @@ from tempfile import TemporaryFile
 from typing import Any
 from urllib.parse import unquote
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.config.paths import data_files
 from flash.data.cells import unpacked
@@ -112,12 +113,13 @@ def _part(job: str, number: int) -> str:
 
 def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
     if key.startswith(_CODE_KEYS):
-        is_run = loaded.algorithm != "sft" and Path(value).suffix in _CODE_SUFFIXES
+        is_run = algorithm_spec(loaded.algorithm).generates and Path(value).suffix in _CODE_SUFFIXES
         return [Path(value), *(_beside(Path(value), key, loaded) if is_run else [])]
     if key.startswith("data."):
         return [*data_files(value), *_images(value, loaded)]
     files = [path for path in Path(value).iterdir() if path.is_file() and path.name[0] != "."]
-    if key == "teacher.tokenizer" or (key == "teacher.model" and loaded.algorithm != "opd"):
+    has_teacher = algorithm_spec(loaded.algorithm).has_teacher
+    if key == "teacher.tokenizer" or (key == "teacher.model" and not has_teacher):
         skipped = ["*.safetensors", "*.bin"]
     else:
         has_safetensors = any(path.suffix == ".safetensors" for path in files)
@@ -187,7 +189,8 @@ def _requirements(loaded: LoadedConfig) -> Path | None:
         return Path(given)
     code = (path for key, path in named_paths(loaded.config) if key.startswith(_CODE_KEYS))
     files = (Path(path).with_name("requirements.txt") for path in code)
-    if loaded.algorithm == "sft" or _matches("requirements.txt", loaded.config.worker.exclude):
+    runs_user_code = algorithm_spec(loaded.algorithm).generates
+    if not runs_user_code or _matches("requirements.txt", loaded.config.worker.exclude):
         return None
     return next(filter(Path.is_file, files), None)
 

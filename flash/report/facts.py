@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.redact import redact_values
 from flash.report.groups import Budget, choose_groups
 from flash.runs.catalog import summarize
@@ -23,7 +24,10 @@ _LEFT_OUT = ("evaluations", "last_step", "path", "log", "adapter")
 def run_facts(run: RunDirectory, budget: Budget) -> Record:
     summary, metrics = summarize(run), run.metrics()
     steps, held_out = ([line for line in metrics if ("loss" in line) == kind] for kind in (1, 0))
+    spec = algorithm_spec(summary["algorithm"])
     texts = {key: value for key, value in summary.items() if key not in _LEFT_OUT} | {
+        "metric": vars(spec.metric),
+        "generates": spec.generates,
         "plan": read_plan(run),
         "config": read_config(run),
         "comparisons": read_evaluations(run),

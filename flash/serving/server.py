@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.config.schema import EngineConfig, RunConfig
 from flash.data.tokenizer_folder import lacks_processor
@@ -92,7 +93,9 @@ def serving(trained: Trained, options: Options, observe: EventHandler) -> Iterat
             engine=engine,
             extra_words=words,
             directory=task.directory,
-            sampled_context=0 if trained.algorithm == "sft" else trained.token_limit,
+            sampled_context=trained.token_limit
+            if algorithm_spec(trained.algorithm).generates
+            else 0,
         )
         launch = _launch(spec, options.key, machine, scratch)
         with _supervised(task, launch, observe) as (url, ending):

@@ -8,7 +8,7 @@ from flash.backends.environment import (
     unless_set,
     verl_environment,
 )
-from flash.config.schema import Algorithm
+from flash.config.algorithms import algorithm_spec
 from flash.environments.process import python_module
 from flash.hardware.nodes import CLUSTER_VARIABLE
 from flash.runs.job import Job, job_file
@@ -22,12 +22,11 @@ def launch_for(job: Job) -> Launch:
     return launch
 
 
-def backend_launch(
-    backend: str, algorithm: Algorithm, gpus: int, cpus: int, scratch: Path
-) -> Launch:
+def backend_launch(backend: str, algorithm: str, gpus: int, cpus: int, scratch: Path) -> Launch:
     """Needs only what is known before the model and the data are read."""
     spans_nodes = CLUSTER_VARIABLE in os.environ
-    preload = "sft" if algorithm == "sft" else "ray" if gpus > 1 else "single"
+    generates = algorithm_spec(algorithm).generates
+    preload = "sft" if not generates else "ray" if gpus > 1 else "single"
     arguments = [str(job_file(scratch)), preload]
     if backend == "embedded":
         # torch would start a thread for each of the host's cores, whatever the container's limit.
@@ -37,7 +36,7 @@ def backend_launch(
     if not spans_nodes:
         # Ray's name for "listen on loopback only", on Linux too.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    if algorithm == "sft" and gpus > 1 and not spans_nodes:
+    if not generates and gpus > 1 and not spans_nodes:
         torchrun = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
         command = [*python_module("torch.distributed.run"), *torchrun, "--no-python", *command]
     return Launch([*command, *arguments], environment)

@@ -10,7 +10,7 @@ from flash.config.load import load_config
 from flash.errors import InputError
 from flash.hardware.facts import Machine
 from flash.hardware.gpus import find_gpu
-from flash.launch.oom_replan import changes, more_cautious
+from flash.launch.oom_replan import changes, lower_memory_plan
 from flash.launch.planning import plan_run
 from flash.plan.facts import Workload
 from flash.plan.verl import plan_verl
@@ -50,7 +50,7 @@ def test_every_new_plan_needs_less_fits_and_keeps_the_number_formats(plan):
         loaded = base.loaded if completion else replace(base.loaded, algorithm="sft")
         old = replace(base, loaded=loaded, plan=first, inputs=replace(base.inputs, workload=load))
         for _ in range(4):
-            if not (new := more_cautious(old, machine, only_the_update)):
+            if not (new := lower_memory_plan(old, machine, only_the_update)):
                 break
             memory = new.plan.memory
             assert memory.peak <= min(old.plan.memory.peak, memory.budget)
@@ -70,19 +70,19 @@ def test_every_new_plan_needs_less_fits_and_keeps_the_number_formats(plan):
 def test_memory_that_another_process_took_is_planned_around_without_fp8(plan):
     old = plan("rollout.prompts_per_step=32", "rollout.max_completion_tokens=1024")
     crowded = Machine(replace(old.machine.gpu, used_bytes=50 * GIB))
-    new = more_cautious(old, crowded, only_the_update=True)
+    new = lower_memory_plan(old, crowded, only_the_update=True)
     assert new.plan.memory.peak < 30 * GIB and new.plan["kv_cache_dtype"] == "auto"
-    assert more_cautious(old, Machine(replace(old.machine.gpu, used_bytes=75 * GIB))) is None
+    assert lower_memory_plan(old, Machine(replace(old.machine.gpu, used_bytes=75 * GIB))) is None
 
 
 def test_a_raw_override_does_not_undo_the_new_plan(plan):
     key = "actor_rollout_ref.rollout.max_num_seqs"
-    new = more_cautious(old := plan(f"verl_overrides={key}=16"), old.machine)
+    new = lower_memory_plan(old := plan(f"verl_overrides={key}=16"), old.machine)
     assert [text for text in new.overrides if text.startswith(key)] == [f"{key}=8"]
 
 
 def test_a_lack_of_host_memory_moves_nothing_more_to_the_host(plan):
     old = plan("engine.engine_mode=sleep")
-    new = more_cautious(old, old.machine, host_memory=True)
+    new = lower_memory_plan(old, old.machine, host_memory=True)
     assert new.plan["engine_mode"] == "resident"
     assert new.plan["agent_loop_workers"] < old.plan["agent_loop_workers"]

@@ -1,10 +1,5 @@
 // The page, from the top down.
 
-const HEADLINES = {
-  sft: ["loss", "loss"],
-  grpo: ["reward", "reward"],
-  opd: ["teacher_kl", "teacher KL"],
-};
 const VERDICTS = { better: "good", worse: "bad" };
 
 function overview(runs) {
@@ -20,7 +15,7 @@ function overview(runs) {
 }
 
 function heldOut(run) {
-  const [name, label] = HEADLINES[run.algorithm];
+  const { key: name, label } = run.metric;
   const values = (run.eval[name] ?? []).filter(
     (_, index) => run.eval.step[index] <= (run.adapter_step ?? run.step),
   );

@@ -13,7 +13,7 @@ function completions(runs, openedAt) {
   const sampled = runs.filter((run) => run.samples.batches.length > 0);
   if (sampled.length === 0) {
     return note(
-      runs.every((run) => run.algorithm === "sft")
+      runs.every((run) => !run.generates)
         ? "SFT samples nothing."
         : "This page holds none.",
     );

@@ -9,6 +9,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,7 @@ import flash as api
 from flash.cli import arguments
 from flash.config.schema import KEYS
 from flash.data.readers.sources import read_source
+from flash.environments.pool import RewardPool
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -46,7 +49,7 @@ def stand_in(tmp_path_factory):
         if "VL" in name:
             return tiny.save_vision_model(folder)
         return tiny.save_model(
-            folder, seed=len(name) + sum(name.encode()), max_position_embeddings=16384
+            folder, seed=zlib.crc32(name.encode()), max_position_embeddings=16384
         )
 
     return model
@@ -125,8 +128,23 @@ def commands(lines):
 
 
 def is_fine(result):
-    """A random model may well earn the same reward throughout, which is rightly refused."""
-    return result is None or result.code == 0 or "learnt nothing" in result.err
+    return result is None or result.code == 0
+
+
+@pytest.fixture
+def untied_rewards(monkeypatch):
+    """A random model earns nothing on a real task, so each reward gains a trifle by its text."""
+    score = RewardPool._score
+
+    def untied(found, completion):
+        if found.value is None:
+            return found  # A reward that fails or abstains still teaches nothing.
+        return replace(found, value=found.value + zlib.crc32(ascii(completion).encode()) / 2**36)
+
+    def score_untied(pool, example, completions):
+        return list(map(untied, score(pool, example, completions), completions))
+
+    monkeypatch.setattr(RewardPool, "_score", score_untied)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md"])
@@ -146,7 +164,7 @@ def test_a_pages_commands_work_in_order(shell, page):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
-def test_a_shipped_config_trains_by_the_commands_at_its_top(shell, config):
+def test_a_shipped_config_trains_by_the_commands_at_its_top(shell, untied_rewards, config):
     algorithm = config.stem if config.stem in ("sft", "opd") else "grpo"
     listed = commands(re.findall(r"^#   (\S.*)", config.read_text(), re.MULTILINE))
     for words in listed or [["flash", "train", algorithm, str(config)]]:
@@ -154,5 +172,7 @@ def test_a_shipped_config_trains_by_the_commands_at_its_top(shell, config):
         if result and result.code == 2 and any(w[:2] == ["pip", "install"] for w in listed):
             pytest.skip(f"It needs a further package: {result.err}")
         assert is_fine(result), f"{shlex.join(words)}\n{result.err}"
-    assert {len(api.Run(record.parent).metrics()) for record in Path().rglob("run.json")} == {2}
+    runs = [api.Run(record.parent) for record in Path().rglob("run.json")]
+    assert {(run.state, len(run.metrics())) for run in runs} == {("succeeded", 2)}
+    assert all(run.adapter for run in runs)
     assert shell(["flash", "plan", algorithm, str(config), "--gpu", "h100"]).code == 0

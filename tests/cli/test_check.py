@@ -5,6 +5,9 @@ import pytest
 from flash.cli import check
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
+from tests.data import conftest as data_fixtures
+
+prepare, tokenizer = data_fixtures.prepare, data_fixtures.tokenizer
 
 
 @pytest.fixture

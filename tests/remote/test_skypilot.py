@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,14 +17,17 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+import flash as api
+from flash.config.load import parse_assignment
 from flash.config.worker import WorkerConfig
 from flash.launch.rental import cheapest_offers
 from flash.remote import host
 from flash.remote.job_spec import JobSpec, Status
+from flash.remote.monitor import JobMonitor
 from flash.remote.scheduler import JobHandle
 from flash.remote.skypilot import cli as sky_cli
 from flash.remote.skypilot import scheduler as sky_scheduler
-from flash.remote.store import open_store
+from flash.remote.store import Unreachable, open_store
 from flash.runs.directory import RunDirectory
 from tests import shapes, tiny
 from tests.conftest import wait_until
@@ -292,6 +296,36 @@ def test_a_worker_that_is_gone_is_given_up_only_when_told(sky, submit, flash):
     assert result.code == 1 and "is not cancelled" in result.err and run.is_away()
     result = flash("runs", "cancel", "run", "--now", "--json")
     assert result.json["state"] == "cancelled" and "may still be running" in result.err
+
+
+def test_an_api_caller_that_stops_following_gets_no_error_of_the_command_line(
+    sky, rented, flash, monkeypatch
+):
+    def lose_the_connection(*_, **__):
+        raise Unreachable("No answer.")
+
+    def shut_down(*_, **__):
+        signal.raise_signal(signal.SIGTERM)
+
+    values = dict(map(parse_assignment, rented))
+    monkeypatch.setattr(JobMonitor, "wait", shut_down)
+    with pytest.raises(KeyboardInterrupt):
+        api.train("sft", None, values | {"output": "interrupted"})
+
+    monkeypatch.setattr(JobMonitor, "wait", lose_the_connection)
+    with ThreadPoolExecutor() as threads, pytest.raises(api.FlashError, match="which goes on"):
+        threads.submit(api.train, "sft", None, values | {"output": "lost"}).result()
+    assert all(RunDirectory(Path(name)).is_away() for name in ("interrupted", "lost"))
+
+    result = flash("train", "sft", *rented)
+    assert (result.code, result.err.count("No answer.\nFlash has stopped following")) == (1, 1)
+    assert "flash runs logs run --follow" in result.out
+
+
+def test_a_plan_ends_with_its_hydra_overrides(sky, project, flash):
+    out = flash("plan", "grpo", "worker.kind=skypilot", "worker.storage=s3://b").out
+    headings = ("Setting", "Estimated peak memory", "Estimated cost", "Hydra overrides")
+    assert sorted(headings, key=out.index) == list(headings)
 
 
 @pytest.mark.skipif(not SKY_PYTHON.exists(), reason="'make test' installs SkyPilot in .venv/sky")

@@ -7,7 +7,8 @@ from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from tests.data import conftest as data_fixtures
 
-prepare, tokenizer = data_fixtures.prepare, data_fixtures.tokenizer
+base_tokenizer, tokenizer = data_fixtures.base_tokenizer, data_fixtures.tokenizer
+prepare = data_fixtures.prepare
 
 
 @pytest.fixture

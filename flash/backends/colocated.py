@@ -62,9 +62,8 @@ class ColocatedBackend:
         self._set_awake(True)
         for start in range(0, len(prompts), self._wave_size):
             wave, seeded = slice(start, start + self._wave_size), sampling.reseeded("wave", start)
-            outputs += self._engine.generate(
-                prompts[wave], seeded, announce, images and images[wave]
-            )
+            shown = images and images[wave]
+            outputs += self._engine.generate(prompts[wave], seeded, announce, shown)
         return outputs
 
     def stream(self) -> Stream:
@@ -76,6 +75,10 @@ class ColocatedBackend:
         started = time.perf_counter()
         self._sync()
         return metrics | {"sync_seconds": time.perf_counter() - started}
+
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        self._set_awake(False)
+        return self._trainer.measure(batch)
 
     def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
         self._set_awake(False)

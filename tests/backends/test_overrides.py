@@ -43,13 +43,13 @@ def test_a_plan_composes_with_verls_config_and_builds_its_dataclasses(project, f
     assert config.model.path == str(model)
     config.model.path = "plain"
     rollout, actor = map(omega_conf_to_dataclass, (config.rollout, config.actor))
-    assert (rollout.max_num_seqs, rollout.n, rollout.top_k) == (16, 4, 40)
+    assert (rollout.max_num_seqs, config.model.lora_rank) == (16, 4)
     assert rollout.free_cache_engine and rollout.enable_sleep_mode
     assert rollout.cudagraph_capture_sizes[-1] == 16
     engine = rollout.engine_kwargs["vllm"]
     assert (engine["kv_cache_dtype"], engine["max_lora_rank"]) == ("fp8", 8)
     assert engine["kv_cache_memory_bytes"] == planned["settings"]["kv_cache_memory_bytes"]["value"]
-    assert (actor.optim.lr, actor.clip_ratio_high) == (0.01, 4e-4)
+    assert actor.optim.lr == 0.01
 
 
 def test_sft_and_opd_plans_compose_too(project, flash, tiny_model):
@@ -57,10 +57,18 @@ def test_sft_and_opd_plans_compose_too(project, flash, tiny_model):
     sft = compose(
         "sft", flash("plan", "sft", *words, "verl_overrides=optim.lr=0.5").json["overrides"]
     )
-    assert (sft.optim.lr, sft.data.train_batch_size, sft.model.lora_rank) == (0.5, 5, 4)
+    assert (sft.optim.lr, sft.model.path) == (0.5, str(tiny_model))
     opd = compose("opd", flash("plan", "opd", *words).json["overrides"])
-    assert opd.distillation.teacher_models.teacher_model.model_path == str(tiny_model)
     assert opd.actor_rollout_ref.rollout.max_num_seqs == 16
+
+
+def test_what_flashs_own_loop_does_is_not_told_to_verl(project, flash):
+    def overrides(*settings):
+        return flash("plan", "grpo", "--gpu", "h100", "--json", *settings).json["overrides"]
+
+    of_the_loop = ("train.steps=9", "train.save_every=3", "grpo.variant=gspo", "rollout.top_k=40")
+    assert overrides(*of_the_loop, "lora.alpha=7", "train.max_grad_norm=2") == overrides()
+    assert overrides("train.weight_decay=0.1") != overrides()
 
 
 ROLLOUT = "actor_rollout_ref.rollout"

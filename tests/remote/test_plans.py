@@ -44,9 +44,9 @@ def test_plans_for_eight_gpus_a_node_compose_with_verls_config(
     config = compose(algorithm, plan["overrides"])
 
     assert (plan["gpus"], plan["nodes"]) == (8 * nodes, nodes)
-    assert (config.trainer.n_gpus_per_node, config.trainer.nnodes) == (8, nodes)
     assert plan["memory"]["peak_bytes"] <= plan["memory"]["budget_bytes"]
     if algorithm != "sft":
+        assert config.trainer.n_gpus_per_node == 8
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
         assert 8 % rollout.tensor_model_parallel_size == 0
         assert not rollout.enable_sleep_mode or model != "hybrid-moe-35b"

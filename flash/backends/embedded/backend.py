@@ -31,7 +31,7 @@ class EmbeddedBackend:
         optimizer = torch.optim.AdamW(
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
         )
-        if job.algorithm != "sft":
+        if job.algorithm_spec.generates:
             self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"])
         self._learner = Learner(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:

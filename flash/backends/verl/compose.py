@@ -7,6 +7,7 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.schema import Algorithm
 
 
@@ -16,7 +17,7 @@ def verl_config_folder() -> Path | None:
 
 
 def config_name(algorithm: Algorithm) -> str:
-    return "sft_trainer_engine" if algorithm == "sft" else "ppo_trainer"
+    return "ppo_trainer" if algorithm_spec(algorithm).generates else "sft_trainer_engine"
 
 
 def compose(algorithm: Algorithm, overrides: Sequence[str]) -> DictConfig:

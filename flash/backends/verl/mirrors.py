@@ -1,11 +1,14 @@
 """verl keys that say the same as a Flash key.
 
-One table serves both directions: Flash's value is written to verl's key, and a raw override of
-verl's key is read back, so that validation and the memory plan see it too.
+A raw override of one sets Flash's key, so that validation, the memory plan and Flash's own loop see
+it. Flash's value is written to verl's key only where verl reads that.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+from flash.config.algorithms import algorithm_spec
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Mirror:
     verl_values: dict[Any, Any] = field(default_factory=dict)
     """Where verl spells a value differently."""
     is_new: bool = False
+    is_read_by_verl: bool = False
 
     def to_verl(self, value: Any) -> Any:
         return self.verl_values.get(value, value)
@@ -22,6 +26,7 @@ class Mirror:
         return next((ours for ours, theirs in self.verl_values.items() if theirs == value), value)
 
 
+_sent = partial(Mirror, is_read_by_verl=True)
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
 DISTILLATION = "distillation.distillation_loss"
@@ -39,14 +44,14 @@ def _learner_mirrors(model: str, optim: str) -> dict[str, Mirror]:
         "trainer.test_freq": Mirror("train.eval_every", {0: -1}),
         "trainer.n_gpus_per_node": Mirror("worker.gpus"),
         "trainer.nnodes": Mirror("worker.nodes"),
-        f"{model}.trust_remote_code": Mirror("trust_remote_code"),
+        f"{model}.trust_remote_code": _sent("trust_remote_code"),
         f"{model}.lora_rank": Mirror("lora.rank"),
         f"{model}.lora_alpha": Mirror("lora.alpha"),
         f"{model}.enable_gradient_checkpointing": Mirror("engine.gradient_checkpointing"),
         f"{model}.use_remove_padding": Mirror("engine.packing"),
-        f"{optim}.lr": Mirror("train.learning_rate"),
+        f"{optim}.lr": _sent("train.learning_rate"),
         f"{optim}.lr_warmup_steps": Mirror("train.warmup_steps"),
-        f"{optim}.weight_decay": Mirror("train.weight_decay"),
+        f"{optim}.weight_decay": _sent("train.weight_decay"),
         f"{optim}.clip_grad": Mirror("train.max_grad_norm"),
     }
 
@@ -58,32 +63,32 @@ _SFT = _learner_mirrors("model", "optim") | {
     "trainer.seed": Mirror("train.seed"),
 }
 _ROLLOUTS = _learner_mirrors(MODEL, f"{ACTOR}.optim") | {
+    "trainer.n_gpus_per_node": _sent("worker.gpus"),
+    f"{MODEL}.lora_rank": _sent("lora.rank"),
     "data.train_batch_size": Mirror("rollout.prompts_per_step"),
     "data.max_prompt_length": Mirror("rollout.max_prompt_tokens"),
     "data.max_response_length": Mirror("rollout.max_completion_tokens"),
     f"{ACTOR}.ppo_max_token_len_per_gpu": Mirror("engine.micro_batch_tokens"),
-    f"{ACTOR}.fsdp_config.param_offload": Mirror("engine.offload_trainer"),
-    f"{MODEL}.lora.merge": Mirror("engine.merge_adapter"),
+    f"{ACTOR}.fsdp_config.param_offload": _sent("engine.offload_trainer"),
+    f"{MODEL}.lora.merge": _sent("engine.merge_adapter"),
     f"{ROLLOUT}.n": Mirror("rollout.group_size"),
     f"{ROLLOUT}.temperature": Mirror("rollout.temperature"),
     f"{ROLLOUT}.top_p": Mirror("rollout.top_p"),
     f"{ROLLOUT}.top_k": Mirror("rollout.top_k", {None: -1}),
-    f"{ROLLOUT}.seed": Mirror("train.seed"),
-    f"{ROLLOUT}.max_num_seqs": Mirror("engine.max_num_seqs"),
-    f"{ROLLOUT}.max_model_len": Mirror("engine.max_model_len"),
-    f"{ROLLOUT}.gpu_memory_utilization": Mirror("engine.gpu_memory_utilization"),
-    f"{ROLLOUT}.free_cache_engine": Mirror(
-        "engine.engine_mode", {"sleep": True, "resident": False}
-    ),
-    f"{ROLLOUT}.tensor_model_parallel_size": Mirror("engine.tensor_parallel_size"),
-    f"{ROLLOUT}.enforce_eager": Mirror("engine.enforce_eager"),
-    f"{ROLLOUT}.enable_prefix_caching": Mirror("engine.prefix_caching"),
+    f"{ROLLOUT}.seed": _sent("train.seed"),
+    f"{ROLLOUT}.max_num_seqs": _sent("engine.max_num_seqs"),
+    f"{ROLLOUT}.max_model_len": _sent("engine.max_model_len"),
+    f"{ROLLOUT}.gpu_memory_utilization": _sent("engine.gpu_memory_utilization"),
+    f"{ROLLOUT}.free_cache_engine": _sent("engine.engine_mode", {"sleep": True, "resident": False}),
+    f"{ROLLOUT}.tensor_model_parallel_size": _sent("engine.tensor_parallel_size"),
+    f"{ROLLOUT}.enforce_eager": _sent("engine.enforce_eager"),
+    f"{ROLLOUT}.enable_prefix_caching": _sent("engine.prefix_caching"),
     f"{ROLLOUT}.agent.num_workers": Mirror("engine.agent_loop_workers"),
-    f"{VLLM}.kv_cache_dtype": Mirror("engine.kv_cache_dtype", is_new=True),
-    f"{VLLM}.kv_cache_memory_bytes": Mirror("engine.kv_cache_memory_bytes", is_new=True),
-    f"{VLLM}.max_lora_rank": Mirror("engine.max_lora_rank", is_new=True),
-    f"{VLLM}.attention_backend": Mirror("engine.attention_backend", {"auto": None}, is_new=True),
-    "ray_kwargs.ray_init.num_cpus": Mirror("engine.ray_cpus"),
+    f"{VLLM}.kv_cache_dtype": _sent("engine.kv_cache_dtype", is_new=True),
+    f"{VLLM}.kv_cache_memory_bytes": _sent("engine.kv_cache_memory_bytes", is_new=True),
+    f"{VLLM}.max_lora_rank": _sent("engine.max_lora_rank", is_new=True),
+    f"{VLLM}.attention_backend": _sent("engine.attention_backend", {"auto": None}, is_new=True),
+    "ray_kwargs.ray_init.num_cpus": _sent("engine.ray_cpus"),
 }
 _GRPO = _ROLLOUTS | {
     f"{ACTOR}.loss_agg_mode": Mirror("grpo.aggregation", _AGGREGATIONS),
@@ -99,3 +104,8 @@ _OPD = _ROLLOUTS | {
     f"{DISTILLATION}.topk": Mirror("opd.top_k"),
 }
 MIRRORS = {"sft": _SFT, "grpo": _GRPO, "opd": _OPD}
+
+
+def mirrors_of(algorithm: str) -> dict[str, Mirror]:
+    """An algorithm needs a table of its own only if verl has keys for its options."""
+    return MIRRORS.get(algorithm) or (_ROLLOUTS if algorithm_spec(algorithm).generates else _SFT)

@@ -1,12 +1,12 @@
 """What Flash tells verl, as one nested mapping."""
 
-from math import ceil
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from flash.backends.verl.hydra_strings import New
-from flash.backends.verl.mirrors import ACTOR, DISTILLATION, MIRRORS
+from flash.backends.verl.mirrors import mirrors_of
+from flash.config.algorithms import algorithm_spec
 from flash.config.schema import Algorithm, RunConfig
 from flash.data.tokenizer_folder import tokenizer_folder
 from flash.engines.vllm.model_arguments import LOAD_FORMAT, model_arguments
@@ -28,77 +28,38 @@ def verl_settings(
     adapter: AdapterSpec,
     steps: int,
 ) -> dict[str, Any]:
+    """Only what verl reads. The rest, `steps` among it, is for Flash's own loop."""
     derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()}
-    derived |= {"train.steps": steps, "lora.rank": adapter.rank, "lora.alpha": adapter.alpha}
-    model = {
-        "path": str(model_folder),
-        "target_modules": adapter.targets,
-        "lora_adapter_path": adapter.init_from,
-    }
+    mirrored = _mirrored(algorithm, config, derived | {"lora.rank": adapter.rank})
+    model = {"path": str(model_folder)}
     if (tokenizer := tokenizer_folder(model_folder)) != model_folder:
         model["tokenizer_path"] = str(tokenizer)
     optim = {"override_optimizer_config": New({"fused": True})}
-    engine = {"strategy": "fsdp2", "model_dtype": "bf16", "ulysses_sequence_parallel_size": 1}
-    if algorithm == "sft":
-        own = {"model": model, "optim": optim, "engine": engine}
-    else:
-        room = plan["max_model_len"] - config.rollout.max_completion_tokens
-        derived["rollout.max_prompt_tokens"] = min(config.rollout.max_prompt_tokens, room)
-        actor = {
-            "strategy": "fsdp2",
-            "use_dynamic_bsz": True,
-            "fsdp_config": engine,
-            "optim": optim,
-        }
-        own = {
-            "actor_rollout_ref": {
-                "nccl_timeout": NCCL_TIMEOUT_SECONDS,
-                "model": model,
-                "actor": actor,
-                "rollout": _rollout(config, plan, model_arguments(model_folder, adapter)),
-            },
-            "ray_kwargs.ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES}),
-            **(_grpo(config) if algorithm == "grpo" else _opd(config)),
-        }
-    return _mirrored(algorithm, config, derived) | own
+    engine = {"strategy": "fsdp2", "ulysses_sequence_parallel_size": 1}
+    if not algorithm_spec(algorithm).generates:
+        return mirrored | {"model": model, "optim": optim, "engine": engine}
+    # Without use_dynamic_bsz, verl refuses a config that gives it no micro-batch size.
+    actor = {"strategy": "fsdp2", "use_dynamic_bsz": True, "fsdp_config": engine, "optim": optim}
+    return mirrored | {
+        "actor_rollout_ref": {
+            "nccl_timeout": NCCL_TIMEOUT_SECONDS,
+            "model": model,
+            "actor": actor,
+            "rollout": _rollout(config, plan, model_arguments(model_folder, adapter)),
+        },
+        "ray_kwargs.ray_init": New({"object_store_memory": RAY_OBJECT_STORE_BYTES}),
+    }
 
 
 def _mirrored(algorithm: Algorithm, config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
     mirrored = {}
-    for key, mirror in MIRRORS[algorithm].items():
-        name = mirror.flash_key
-        value = mirror.to_verl(derived[name] if name in derived else attrgetter(name)(config))
-        if value is not None:
-            mirrored[key] = New(value) if mirror.is_new else value
+    for key, mirror in mirrors_of(algorithm).items():
+        if mirror.is_read_by_verl:
+            name = mirror.flash_key
+            value = mirror.to_verl(derived[name] if name in derived else attrgetter(name)(config))
+            if value is not None:
+                mirrored[key] = New(value) if mirror.is_new else value
     return mirrored
-
-
-def _grpo(config: RunConfig) -> dict[str, Any]:
-    grpo = config.grpo
-    return {
-        "algorithm": {
-            "adv_estimator": "grpo",
-            "norm_adv_by_std_in_grpo": grpo.advantage_scale != "none",
-        },
-        ACTOR: {
-            "ppo_mini_batch_size": ceil(config.rollout.prompts_per_step / grpo.updates_per_step),
-            "use_kl_loss": grpo.kl_coef > 0,
-            "policy_loss.loss_mode": "gspo" if grpo.variant == "gspo" else "vanilla",
-        },
-    }
-
-
-def _opd(config: RunConfig) -> dict[str, Any]:
-    return {
-        "algorithm.adv_estimator": "grpo",
-        f"{ACTOR}.ppo_mini_batch_size": config.rollout.prompts_per_step,
-        "distillation.enabled": True,
-        "distillation.teacher_models.teacher_model.model_path": config.teacher.model,
-        DISTILLATION: {
-            "use_policy_gradient": config.opd.loss == "reverse_kl",
-            "use_task_rewards": bool(config.environment and config.opd.reward_weight),
-        },
-    }
 
 
 def _rollout(config: RunConfig, plan: Plan, of_the_model: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from flash.backends.verl.compose import compose, config_name, verl_config_folder
 from flash.backends.verl.hydra_strings import build_overrides, leaves
-from flash.backends.verl.mirrors import ACTOR, MIRRORS, ROLLOUT, VLLM
+from flash.backends.verl.mirrors import ACTOR, ROLLOUT, VLLM, mirrors_of
 from flash.config.load import LoadedConfig
 from flash.errors import first_line, suggest
 
@@ -39,6 +39,8 @@ _PLANNED_IN_VLLM = {
     *("max_num_seqs", "max_model_len", "gpu_memory_utilization", "tensor_parallel_size"),
     *("enforce_eager", "enable_prefix_caching", "enable_sleep_mode"),
 }
+# Flash's loop does as this says, though verl is not told.
+_IMPLIED = {"algorithm.adv_estimator": "grpo"}
 _ABSENT = object()
 
 
@@ -51,7 +53,7 @@ class _Raw:
 
 class RawOverrides:
     def __init__(self, loaded: LoadedConfig) -> None:
-        self._loaded, self._mirrors = loaded, MIRRORS[loaded.algorithm]
+        self._loaded, self._mirrors = loaded, mirrors_of(loaded.algorithm)
         self._raws = [self._parse(text) for text in loaded.config.verl_overrides]
         self.warnings: list[str] = []
 
@@ -67,7 +69,7 @@ class RawOverrides:
         """Flash's overrides, and then the user's."""
         if not self._raws:
             return build_overrides(settings)
-        ours = {key: value for key, value, _ in leaves(settings)}
+        ours = _IMPLIED | {key: value for key, value, _ in leaves(settings)}
         # Hydra refuses to add a key twice.
         added = {f"+{raw.key}" for raw in self._raws if raw.text.startswith("+")}
         first = [text for text in build_overrides(settings) if text.split("=")[0] not in added]

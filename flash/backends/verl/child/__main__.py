@@ -2,7 +2,10 @@
 
 import os
 import sys
+from functools import partial
 
+from flash.backends.colocated import ColocatedBackend
+from flash.data.chat import Chat
 from flash.runs.events import EVENTS_VARIABLE, Events
 from flash.runs.job import Job
 from flash.training.child import run_supervised
@@ -23,25 +26,29 @@ PRELOADS = {
 def work(job: Job, events: Events) -> None:
     os.environ[EVENTS_VARIABLE] = str(job.run.events_file)
     events.phase("starting verl")
-    if job.algorithm == "sft" and job.config.worker.nodes > 1:
+    if job.algorithm_spec.generates:
+        train(job, partial(start_colocated, job, events), events)
+    elif job.config.worker.nodes > 1:
         from flash.backends.verl.child.sft_nodes import fit_across_nodes
 
         fit_across_nodes(job, events)
-    elif job.algorithm == "sft":
+    else:
         from flash.backends.verl.child.sft import LoraSftTrainer
 
         os.environ.update(SINGLE_RANK if job.plan.gpus == 1 else {})
         events.phase("loading the trainer")
         LoraSftTrainer(job).fit()
-    elif job.plan["single_process"]:
+
+
+def start_colocated(job: Job, events: Events, chat: Chat) -> ColocatedBackend:
+    if job.plan["single_process"]:
         from flash.backends.verl.child.single_process import SingleProcessBackend
 
         os.environ.update(SINGLE_RANK)
-        train(job, lambda chat: SingleProcessBackend(job, events, chat), events)
-    else:
-        from flash.backends.verl.child.ray_backend import RayBackend
+        return SingleProcessBackend(job, events, chat)
+    from flash.backends.verl.child.ray_backend import RayBackend
 
-        train(job, lambda _: RayBackend(job, events), events)
+    return RayBackend(job, events)
 
 
 if __name__ == "__main__":

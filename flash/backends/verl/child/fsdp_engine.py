@@ -37,6 +37,7 @@ class LoraEngine(FSDPEngine):
         self.module = self._load(Path(self.model_config.local_path))
         self.model = AdaptedModel(self.module, job.adapter, job.config.train.seed, job.config.model)
         self._models = [self.module]
+        self._host_copies: list[torch.Tensor] = []
         self._shard(self.module)  # First, so that the host never holds both models.
         if job.teacher and job.teacher.shape:
             self._models.append(self._load(job.teacher.folder).requires_grad_(False))
@@ -58,7 +59,7 @@ class LoraEngine(FSDPEngine):
         yield
         if self.is_param_offload_enabled:
             self._move_frozen(torch.device("cpu"))
-        if self.job.algorithm != "sft" and self.job.plan["engine_mode"] == "sleep":
+        if self.job.algorithm_spec.generates and self.job.plan["engine_mode"] == "sleep":
             get_torch_device().empty_cache()
 
     def _load(self, folder: Path) -> Any:
@@ -75,7 +76,7 @@ class LoraEngine(FSDPEngine):
 
     def _move_frozen(self, device: torch.device) -> None:
         frozen = [w for module in self._models for w in module.parameters() if not w.requires_grad]
-        if not hasattr(self, "_host_copies"):
+        if not self._host_copies:
             # They never change, so one copy serves the whole run and nothing is copied back.
             self._host_copies = [weight.data.cpu() for weight in frozen]
         for weight, on_host in zip(frozen, self._host_copies, strict=True):

@@ -70,6 +70,9 @@ class _Workers:
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
         return dict(self.group.update(batches, learning_rate)[0])
 
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        return dict(self.group.measure(batch)[0])
+
     def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
         by_request = zip(*self.group.score(requests, top_k), strict=True)
         return [next(filter(None, answers)) for answers in by_request]

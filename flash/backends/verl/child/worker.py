@@ -38,6 +38,11 @@ class LoraWorker(ActorRolloutRefWorker):
             return self.engine.learner.update(batches, learning_rate)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
+        with self.engine.on_device():
+            return self.engine.learner.measure(batch)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def rehearse(self) -> None:
         with self.engine.on_device():
             self.engine.learner.rehearse()

@@ -4,11 +4,14 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from flash import _compat
 from flash.environments import Environment, tool
 from flash.errors import FlashError, InputError, RunError
 
 if TYPE_CHECKING:
     from flash.api import Evaluation, Plan, Run, plan, report, train
+
+_compat.install()
 
 __version__ = "0.1.0"
 __all__ = [

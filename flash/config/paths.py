@@ -17,7 +17,6 @@ from flash.config.reward_parts import split_environment as split_environment
 from flash.config.schema import RunConfig
 from flash.errors import suggest
 
-BUILT_IN_ENVIRONMENTS = tuple(BUILT_INS)
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 

@@ -11,9 +11,6 @@ from flash.config.tools import ToolsConfig
 from flash.config.tracking import TrackingConfig
 from flash.config.worker import WorkerConfig
 
-Algorithm = str
-"""A name in `flash.config.algorithms.ALGORITHMS`."""
-
 
 class LoraConfig(Section):
     """The adapter. With `init_from`, rank, alpha and targets come from the earlier adapter."""

@@ -56,10 +56,6 @@ def diagnose(
     return RunError("\n  ".join(shown), kind)
 
 
-def explain_exit(errors: list[Record], exit_code: int, log: Path) -> str:
-    return str(diagnose(errors, exit_code, log))
-
-
 def oom_kills() -> int | None:
     """How many processes the kernel has killed for memory, where it says."""
     for path in (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat")):

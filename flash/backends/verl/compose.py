@@ -8,7 +8,6 @@ import hydra
 from omegaconf import DictConfig
 
 from flash.config.algorithms import algorithm_spec
-from flash.config.schema import Algorithm
 
 
 def verl_config_folder() -> Path | None:
@@ -16,10 +15,10 @@ def verl_config_folder() -> Path | None:
     return Path(spec.origin).parent / "trainer" / "config" if spec and spec.origin else None
 
 
-def config_name(algorithm: Algorithm) -> str:
+def config_name(algorithm: str) -> str:
     return "ppo_trainer" if algorithm_spec(algorithm).generates else "sft_trainer_engine"
 
 
-def compose(algorithm: Algorithm, overrides: Sequence[str]) -> DictConfig:
+def compose(algorithm: str, overrides: Sequence[str]) -> DictConfig:
     with hydra.initialize_config_dir(str(verl_config_folder()), version_base=None):
         return hydra.compose(config_name(algorithm), list(overrides))

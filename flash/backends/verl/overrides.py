@@ -7,7 +7,7 @@ from typing import Any
 from flash.backends.verl.hydra_strings import New
 from flash.backends.verl.mirrors import mirrors_of
 from flash.config.algorithms import algorithm_spec
-from flash.config.schema import Algorithm, RunConfig
+from flash.config.schema import RunConfig
 from flash.data.tokenizer_folder import tokenizer_folder
 from flash.engines.vllm.model_arguments import LOAD_FORMAT, model_arguments
 from flash.models.adapter_spec import AdapterSpec
@@ -21,7 +21,7 @@ RAY_OBJECT_STORE_BYTES = 1 << 30
 
 
 def verl_settings(
-    algorithm: Algorithm,
+    algorithm: str,
     config: RunConfig,
     plan: Plan,
     model_folder: Path,
@@ -51,7 +51,7 @@ def verl_settings(
     }
 
 
-def _mirrored(algorithm: Algorithm, config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
+def _mirrored(algorithm: str, config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
     mirrored = {}
     for key, mirror in mirrors_of(algorithm).items():
         if mirror.is_read_by_verl:

@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from uuid import uuid4
 
 Metrics = dict[str, float]
@@ -27,15 +27,6 @@ class Opening:
 
     def earlier_id(self) -> str | None:
         return self.id_file.read_text().strip() if self.id_file.is_file() else None
-
-
-class Sink(Protocol):
-    def log(self, step: int, metrics: Metrics) -> None: ...
-
-    def rewind(self, step: int) -> None:
-        """The steps after this one will come again."""
-
-    def close(self, state: str) -> None: ...
 
 
 class Wandb:

@@ -11,10 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from transformers import AutoTokenizer
+
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.prepare import prepare_data
-from flash.models.files import load_tokenizer, locate_model
+from flash.models.files import locate_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,7 +38,7 @@ def main() -> None:
     parser.add_argument("algorithm", choices=["sft", "grpo"])
     parser.add_argument("rows", type=int)
     arguments = parser.parse_args()
-    chat = Chat(load_tokenizer(locate_model(MODEL), trust_remote_code=False))
+    chat = Chat(AutoTokenizer.from_pretrained(locate_model(MODEL)))
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "rows.jsonl"
         write_rows(source, arguments.rows)

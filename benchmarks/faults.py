@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from flash.engines.weight_sync import AdapterWeightSync, MergedWeightSync
 from flash.trainer.learner import Learner
 
 FAULT, MARKER = os.environ["FLASH_TEST_FAULT"], Path(os.environ["FLASH_TEST_MARKER"])
@@ -18,11 +19,11 @@ def leave_little_memory() -> None:
 
 
 def withhold_the_adapter() -> None:
-    from flash.engines.vllm.in_process import InProcessEngine
+    def deliver_nothing(sync: MergedWeightSync) -> None:
+        sync.merger.deliver(lambda weights: sync.load(list(weights)[:0]))
 
-    load_merged = InProcessEngine.load_merged
-    InProcessEngine.load_merged = lambda server, weights: load_merged(server, list(weights)[:0])
-    InProcessEngine.load_folder = lambda *_: None
+    MergedWeightSync.sync = deliver_nothing
+    AdapterWeightSync.sync = lambda _: None
 
 
 def update(learner: Learner, *arguments: object) -> dict[str, float]:

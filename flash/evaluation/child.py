@@ -50,15 +50,9 @@ def _start_backend(job: Job, events: Events, chat: Chat) -> Any:
 
         return EmbeddedBackend(job, chat)
     os.environ[EVENTS_VARIABLE] = str(job.run.events_file)
-    if not job.plan["single_process"]:
-        from flash.backends.verl.child.ray_backend import RayBackend
+    from flash.backends.verl.child.__main__ import start_colocated
 
-        return RayBackend(job, events)
-    from flash.backends.verl.child.__main__ import SINGLE_RANK
-    from flash.backends.verl.child.single_process import SingleProcessBackend
-
-    os.environ.update(SINGLE_RANK)
-    return SingleProcessBackend(job, events, chat)
+    return start_colocated(job, events, chat)
 
 
 def _swap_adapter(backend: Trainer, adapter: Path | None, folder: Path) -> None:

@@ -93,9 +93,7 @@ def serving(trained: Trained, options: Options, observe: EventHandler) -> Iterat
             engine=engine,
             extra_words=words,
             directory=task.directory,
-            sampled_context=trained.token_limit
-            if algorithm_spec(trained.algorithm).generates
-            else 0,
+            sampled_context=trained.token_limit * algorithm_spec(trained.algorithm).generates,
         )
         launch = _launch(spec, options.key, machine, scratch)
         with _supervised(task, launch, observe) as (url, ending):

@@ -99,10 +99,8 @@ def test_the_gradient_agrees_with_the_embedded_reference(bench, monkeypatch):
         monkeypatch.setenv(name, value)
     from flash.backends.verl.child.single_process import SingleProcessBackend
 
-    fast, random = (
-        SingleProcessBackend(job, Events(job.run.events_file), chat),
-        np.random.RandomState(0),
-    )
+    fast = SingleProcessBackend(job, Events(job.run.events_file), chat)
+    random = np.random.RandomState(0)
     prompts = [
         example.tokens for example in job.data.train.examples.take(range(16)) for _ in range(8)
     ]

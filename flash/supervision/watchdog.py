@@ -24,7 +24,7 @@ class Watchdog:
     def __init__(self, heartbeat: Heartbeat, limit_seconds: float | None) -> None:
         self._heartbeat, self._limit = heartbeat, limit_seconds
         self._latest = Beat(0.0, "starting", 0.0)
-        self._pulsed: Beat | None = None
+        self._last_beat: Beat | None = None
         self._compiled: dict[int, float] = {}
         self._idle, self._looked_at = 0.0, time.monotonic()
 
@@ -64,8 +64,8 @@ class Watchdog:
         return self._idle >= self._limit + self._latest.allowance
 
     def _read_heartbeat(self) -> None:
-        if (beat := self._heartbeat.last()) and beat != self._pulsed:
-            self._pulsed = beat
+        if (beat := self._heartbeat.last()) and beat != self._last_beat:
+            self._last_beat = beat
             self._take(beat)
 
     def _take(self, beat: Beat) -> None:

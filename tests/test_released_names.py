@@ -10,14 +10,11 @@ import pytest
 
 from flash._compat.table import MODULES
 
-LINES = (Path(__file__).parent / "fixtures/a798868/names.txt").read_text().splitlines()
+FIXTURES = Path(__file__).parent / "fixtures/a798868"
+LINES = (FIXTURES / "names.txt").read_text().splitlines()
 RELEASED = {module: names for module, *names in map(str.split, LINES)}
-# Internal, and without a successor.
-REMOVED = {
-    "flash.backends.verl.child.agent_loop",
-    "flash.backends.verl.child.waves",
-    "flash.teachers.backoff",
-}
+# Internal, and without a successor: each is a module, or module:name.
+REMOVED = set((FIXTURES / "removed.txt").read_text().split())
 
 
 def test_every_released_name_imports():
@@ -30,9 +27,9 @@ def test_every_released_name_imports():
             assert any(p in str(error) and not find_spec(p) for p in ("vllm", "triton")), name
             assert find_spec(MODULES.get(name, name))
             continue
-        missing += [f"{name}.{one}" for one in RELEASED[name] if not hasattr(module, one)]
+        missing += [f"{name}:{one}" for one in RELEASED[name] if not hasattr(module, one)]
         checked += 1
-    assert not missing and checked > 0.9 * len(RELEASED)
+    assert set(missing) <= REMOVED and checked > 0.9 * len(RELEASED)
 
 
 def test_an_old_name_is_the_new_object():

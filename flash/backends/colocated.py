@@ -39,7 +39,7 @@ class ColocatedBackend:
         weights: WeightSync,
     ) -> None:
         self._trainer, self._engine, self._weights = trainer, engine, weights
-        self._sleeps, self._is_awake = job.plan["engine_mode"] == "sleep", True
+        self._sleeps, self._is_awake = job.plan.engine.sleeps, True
         self._wave_size = wave_size(job)
         events.phase(REHEARSING)
         self._set_awake(False)
@@ -104,4 +104,4 @@ class ColocatedBackend:
 def wave_size(job: Job) -> int:
     """An evaluation goes in waves: each prompt admitted mid-way costs a pass with no graph."""
     rollout = job.config.rollout
-    return max(rollout.prompts_per_step * rollout.group_size, int(job.plan["max_num_seqs"]))
+    return max(rollout.prompts_per_step * rollout.group_size, job.plan.engine.max_num_seqs)

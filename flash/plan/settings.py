@@ -1,26 +1,16 @@
 """What the planner answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Generic, Literal, TypeVar
 
 from flash.config.schema import EngineConfig
 from flash.hardware.gpus import Gpu
+from flash.plan.specs import EngineSpec, TrainerSpec
 
 T = TypeVar("T", covariant=True)
-UPDATE_SETTINGS = {
-    "device",
-    "dtype",
-    "shard_trainer",
-    "micro_batch_tokens",
-    "gradient_checkpointing",
-    "packing",
-    "fused_layers",
-}
-_HARDWARE_RULES = {
-    "enforce_eager",
-    "vision_attention_backend",
-    "agent_loop_workers",
-}
+Spec = TypeVar("Spec", TrainerSpec, EngineSpec)
+UPDATE_SETTINGS = {field.name for field in fields(TrainerSpec)}
+_HARDWARE_RULES = {"enforce_eager", "vision_attention_backend", "agent_loop_workers"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +70,17 @@ class Plan:
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name].value
+
+    @property
+    def trainer(self) -> TrainerSpec:
+        return self._spec(TrainerSpec)
+
+    @property
+    def engine(self) -> EngineSpec:
+        return self._spec(EngineSpec)
+
+    def _spec(self, kind: type[Spec]) -> Spec:
+        return kind(**{f.name: self[f.name] for f in fields(kind) if f.name in self.settings})
 
     def as_json(self) -> dict[str, Any]:
         return {

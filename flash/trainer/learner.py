@@ -48,7 +48,7 @@ class Learner:
         self._scorer = TokenScorer(model, job.vocab_size, self._loss.temperature)
         # The KL reference is where this run started, which after a warm start is not the base.
         self._reference = model.snapshot() if self._loss.needs_reference else None
-        self._packing: bool = job.plan["packing"]
+        self._packing = job.plan.trainer.packing
         if self._generates:
             fix_frequencies(model.language, token_limit(job.algorithm, job.config))
         with model.attending(model.own_attention):
@@ -57,7 +57,7 @@ class Learner:
                 check_images(model, self._scorer, image)
             self._try_fast_paths(Events(job.run.events_file))
         self._attention = packed_attention.NAME if self._packing else model.own_attention
-        if job.plan["gradient_checkpointing"]:
+        if job.plan.trainer.gradient_checkpointing:
             model.module.gradient_checkpointing_enable({"use_reentrant": False})
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
@@ -77,7 +77,7 @@ class Learner:
     def rehearse(self) -> None:
         """Makes the largest pass that the plan allows, so that a run which cannot hold it fails
         before its first step."""
-        job, budget = self._job, self._job.plan["micro_batch_tokens"]
+        job, budget = self._job, self._job.plan.trainer.micro_batch_tokens
         length = max(part.measures.longest for part in job.data.splits)
         length += self._generates * job.config.rollout.max_completion_tokens
         count = math.ceil(budget / length)
@@ -130,15 +130,14 @@ class Learner:
             self._packing = False
             events.warn("packing", f"Padding instead of packing: {problem}")
         # The trainer must round as the sampler does.
-        uses_vllm = job.plan.backend == "verl" and self._generates
-        rounds_first = uses_vllm and not job.plan["merge_adapter"]
-        if job.plan["fused_layers"] and (
+        rounds_first = not job.plan.engine.merge_adapter
+        if job.plan.trainer.fused_layers and (
             problem := enable_fusion(*probed, self._packing, job.prose, rounds_first)
         ):
             events.warn("fusion", f"Training without fused layers, which is slower: {problem}")
 
     def _lay_out(self, batch: list[TrainSequence]) -> list[MicroBatch]:
-        budget, ranks, model = self._job.plan["micro_batch_tokens"], self._ranks, self._model
+        budget, ranks, model = self._job.plan.trainer.micro_batch_tokens, self._ranks, self._model
         passes = ranks.share(split(batch, budget, self._packing, ranks.size, model.short_context))
         return [lay_out(sequences, self._packing, model.device) for sequences in passes]
 

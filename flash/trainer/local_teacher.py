@@ -20,11 +20,11 @@ class LocalTeacher:
     def __init__(self, job: Job, model: LanguageModel, ranks: Ranks) -> None:
         spec = job.teacher
         assert spec and spec.shape
-        self._model, self._ranks, self._budget = model, ranks, job.plan["micro_batch_tokens"]
+        self._model, self._ranks, self._budget = model, ranks, job.plan.trainer.micro_batch_tokens
         self._scorer = TokenScorer(model, spec.vocab_size, 1.0)
-        may_pack = job.plan["packing"] and spec.shape.packable
+        may_pack = job.plan.trainer.packing and spec.shape.packable
         self._packing = may_pack and not enable_packing(model, self._scorer, spec.vocab_size)
-        if job.plan["fused_layers"]:
+        if job.plan.trainer.fused_layers:
             enable_fusion(model, self._scorer, spec.vocab_size, self._packing)
 
     @torch.no_grad()

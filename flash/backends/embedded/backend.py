@@ -23,7 +23,7 @@ from flash.trainer.ranks import Ranks
 class EmbeddedBackend:
     def __init__(self, job: Job, chat: Chat) -> None:
         config, plan = job.config, job.plan
-        dtype, device = getattr(torch, plan["dtype"]), torch.device(plan["device"])
+        dtype, device = getattr(torch, plan.trainer.dtype), torch.device(plan.trainer.device)
         base = load_base(job.model_folder, dtype, config.trust_remote_code, device)
         heartbeat = Heartbeat(job.run)
         heartbeat.follow(base)
@@ -32,7 +32,7 @@ class EmbeddedBackend:
             self.model.weights.values(), weight_decay=config.train.weight_decay, fused=True
         )
         if job.algorithm_spec.generates:
-            self._sampler = TorchSampler(self.model, chat, plan["max_num_seqs"])
+            self._sampler = TorchSampler(self.model, chat, plan.engine.max_num_seqs)
         self._learner = Learner(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:
             teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)

@@ -63,7 +63,7 @@ def _mirrored(algorithm: str, config: RunConfig, derived: dict[str, Any]) -> dic
 
 
 def _rollout(config: RunConfig, plan: Plan, of_the_model: dict[str, Any]) -> dict[str, Any]:
-    slots, context = plan["max_num_seqs"], plan["max_model_len"]
+    slots, context = plan.engine.max_num_seqs, plan.engine.max_model_len
     return {
         "name": "vllm",
         # verl's default is random weights, to be overwritten by a full sync.
@@ -71,7 +71,7 @@ def _rollout(config: RunConfig, plan: Plan, of_the_model: dict[str, Any]) -> dic
         "logprobs_mode": "raw_logprobs",
         "max_num_batched_tokens": max(slots, min(PREFILL_TOKENS, slots * context)),
         "cudagraph_capture_sizes": _graph_sizes(slots),
-        "enable_sleep_mode": New(plan["engine_mode"] == "sleep"),
+        "enable_sleep_mode": New(plan.engine.sleeps),
         "engine_kwargs.vllm": New(of_the_model | _vllm_arguments(config, plan)),
     }
 
@@ -85,11 +85,11 @@ def _graph_sizes(slots: int) -> list[int]:
 def _vllm_arguments(config: RunConfig, plan: Plan) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         # One GPU needs no worker process beside the engine's own.
-        "distributed_executor_backend": "uni" if plan["tensor_parallel_size"] == 1 else "mp",
+        "distributed_executor_backend": "uni" if plan.engine.tensor_parallel_size == 1 else "mp",
         # Nearly all the time is decoding, which graphs speed up without a torch.compile first.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     }
-    if "vision_attention_backend" in plan.settings:
+    if tower_backend := plan.engine.vision_attention_backend:
         # The image cache does not survive a sleep.
         arguments["mm_processor_cache_gb"] = 0
         if plan.images_per_prompt:
@@ -101,6 +101,6 @@ def _vllm_arguments(config: RunConfig, plan: Plan) -> dict[str, Any]:
             }
         else:
             arguments["language_model_only"] = True
-        if plan["vision_attention_backend"] != "auto":
-            arguments["mm_encoder_attn_backend"] = plan["vision_attention_backend"]
+        if tower_backend != "auto":
+            arguments["mm_encoder_attn_backend"] = tower_backend
     return arguments

@@ -41,7 +41,7 @@ def work(job: Job, events: Events) -> None:
 
 
 def start_colocated(job: Job, events: Events, chat: Chat) -> ColocatedBackend:
-    if job.plan["single_process"]:
+    if job.plan.engine.single_process:
         from flash.backends.verl.child.single_process import SingleProcessBackend
 
         os.environ.update(SINGLE_RANK)

@@ -59,17 +59,17 @@ class LoraEngine(FSDPEngine):
         yield
         if self.is_param_offload_enabled:
             self._move_frozen(torch.device("cpu"))
-        if self.job.algorithm_spec.generates and self.job.plan["engine_mode"] == "sleep":
+        if self.job.plan.engine.sleeps:
             get_torch_device().empty_cache()
 
     def _load(self, folder: Path) -> Any:
         trust_remote_code = self.model_config.trust_remote_code
-        if self.job.plan["shard_trainer"]:
+        if self.job.plan.trainer.shard_trainer:
             return load_for_sharding(folder, trust_remote_code)
         return load_base(folder, torch.bfloat16, trust_remote_code, self._device)
 
     def _shard(self, base: Any) -> None:
-        if self.job.plan["shard_trainer"]:
+        if self.job.plan.trainer.shard_trainer:
             # Ranks have different numbers of images, so a tower in use cannot wait for the others.
             part = language_part(base) if self.job.data.largest_image else base
             shard(base, part, self.device_mesh, self._device)

@@ -40,7 +40,7 @@ class RayBackend(ColocatedBackend):
             await asyncio.gather(*workers.execute_all_async("init_model"))
 
         loading = [replica.init_hybrid(workers) for replica in engine.replicas]
-        if job.plan["offload_trainer"]:
+        if job.plan.engine.offload_trainer:
             # The two copies of the weights do not fit together.
             engine.wait([load_trainer()])
             engine.wait(loading)

@@ -51,7 +51,7 @@ def start_engine(job: Job, rollout: DictConfig, model: DictConfig) -> "InProcess
     from flash.engines.vllm.in_process import InProcessEngine
 
     server = InProcessEngine(rollout, model, Heartbeat(job.run))
-    server.set_stride(job.plan["decode_stride"])
+    server.set_stride(job.plan.engine.decode_stride)
     return server
 
 

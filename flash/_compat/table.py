@@ -229,6 +229,8 @@ NAMES = {
         "publish_adapter": "flash.runs.checkpoints",
         "copy_adapter": "flash.runs.checkpoints",
     },
+    "flash.training.episode": {"Stage": "flash.rollouts.episode:EpisodeRunner"},
+    "flash.training.ledger": {"Account": "flash.rollouts.ledger:RequestCounts"},
     "flash.training.losses": {
         "SMALLEST_REST": "flash.algorithms.opd",
         "batch_loss": "flash._compat.retired",
@@ -236,6 +238,7 @@ NAMES = {
         "opd_loss": "flash.algorithms.opd",
         "forward_kl": "flash.algorithms.opd",
     },
+    "flash.training.micro_batches": {"split": "flash.trainer.passes"},
     "flash.training.player": {
         "Play": "flash._compat.retired",
         "Player": "flash.rollouts.episode_collector:EpisodeCollector",

@@ -17,7 +17,7 @@ from flash.launch.inputs import Inputs, check_reward
 from flash.launch.planning import PlannedRun, make_job, plan_run
 from flash.plan.embedded import plan_embedded
 from flash.rollouts.collectors import open_collector
-from flash.rollouts.episode import Stage
+from flash.rollouts.episode import EpisodeRunner
 from flash.rollouts.scored import Rollouts
 
 GROUP_SIZE = 4
@@ -44,7 +44,7 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
     spec = algorithm_spec(loaded.algorithm)
     if spec.needs_reward and not pools.rewards and "score" not in pool.offer.methods:
         raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
-    stage = Stage(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
+    stage = EpisodeRunner(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
     for split in inputs.data.splits:
         pool.check_columns(split.measures.columns)
         if pool.offer.tools:

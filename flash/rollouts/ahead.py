@@ -16,12 +16,12 @@ from flash.runs.jsonl import backwards
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _Pending:
     draw: int
     """The prompt's place in the run's order of rows."""
     due: int
     """The last step that may train on it."""
-    group: asyncio.Task[list[Rollout]]
+    task: asyncio.Task[list[Rollout]]
 
 
 def can_wait(dues: Iterable[int], step: int, per_step: int) -> bool:
@@ -36,7 +36,7 @@ class RunAhead:
     def __init__(self, job: Job, collector: EpisodeCollector, replace_flat: int) -> None:
         self._job, self._collector, self._replace_flat = job, collector, replace_flat
         self._rollout = job.config.rollout
-        self._flights: list[_Flight] = []
+        self._pending: list[_Pending] = []
         self._draws = _unused_draws(job)
 
     def take(self, step: int, sampling: Sampling) -> tuple[Rollouts, list[int]]:
@@ -44,26 +44,26 @@ class RunAhead:
         started = time.perf_counter()
         kept, replaced = self._collector.run(self._gather(step, sampling))
         groups = [
-            [replace(rollout, step=step) for rollout in flight.group.result()]
-            for flight in kept + replaced
+            [replace(rollout, step=step) for rollout in one.task.result()]
+            for one in kept + replaced
         ]
         seconds = time.perf_counter() - started
         rollouts = self._collector.collect(groups, self._rollout.group_size, seconds)
         rollouts = replace(rollouts, groups=groups[: len(kept)], replaced=groups[len(kept) :])
-        return rollouts, [flight.draw for flight in kept + replaced]
+        return rollouts, [one.draw for one in kept + replaced]
 
-    async def _gather(self, step: int, sampling: Sampling) -> tuple[list[_Flight], list[_Flight]]:
+    async def _gather(self, step: int, sampling: Sampling) -> tuple[list[_Pending], list[_Pending]]:
         per_step = self._rollout.prompts_per_step
-        replaced: list[_Flight] = []
+        replaced: list[_Pending] = []
         while True:
-            finished = [flight for flight in self._flights if flight.group.done()]
-            flat = [flight for flight in finished if is_flat(flight.group.result())]
+            finished = [one for one in self._pending if one.task.done()]
+            flat = [one for one in finished if is_flat(one.task.result())]
             replaced += flat[: self._replace_flat - len(replaced)]
-            self._flights = _without(self._flights, replaced)
+            self._pending = _without(self._pending, replaced)
             kept = _without(finished, replaced)[:per_step]
-            rest = _without(self._flights, kept)
+            rest = _without(self._pending, kept)
             if len(kept) == per_step and can_wait((f.due for f in rest), step, per_step):
-                self._flights = rest
+                self._pending = rest
                 return kept, replaced
             running = self._launch(step, sampling)
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -72,12 +72,12 @@ class RunAhead:
         """Keeps one step's worth of groups running, while later steps have room for them."""
         per_step, due = self._rollout.prompts_per_step, step + self._rollout.run_ahead
         capacity = per_step * (min(due, self._job.steps) - step + 1)
-        running = [flight.group for flight in self._flights if not flight.group.done()]
-        while len(running) < per_step and len(self._flights) < capacity:
+        running = [one.task for one in self._pending if not one.task.done()]
+        while len(running) < per_step and len(self._pending) < capacity:
             draw = next(self._draws)
             group = self._collector.play_group(self._row(draw), self._rollout.group_size, sampling)
             running.append(asyncio.create_task(group))
-            self._flights.append(_Flight(draw, due, running[-1]))
+            self._pending.append(_Pending(draw, due, running[-1]))
         return running
 
     def _row(self, draw: int) -> Example:
@@ -87,9 +87,9 @@ class RunAhead:
         return store.take([rows[place]])[0]
 
 
-def _without(flights: Sequence[_Flight], others: Sequence[_Flight]) -> list[_Flight]:
-    draws = {flight.draw for flight in others}
-    return [flight for flight in flights if flight.draw not in draws]
+def _without(groups: Sequence[_Pending], others: Sequence[_Pending]) -> list[_Pending]:
+    draws = {one.draw for one in others}
+    return [one for one in groups if one.draw not in draws]
 
 
 def _unused_draws(job: Job) -> Iterator[int]:

@@ -74,8 +74,8 @@ class Episode:
         self.logprobs += logprobs
 
 
-class Stage:
-    """What episodes are played on."""
+class EpisodeRunner:
+    """Runs one episode at a call: the model's turns, the environment's replies, the score."""
 
     def __init__(
         self, chat: Chat, end_tokens: list[int], limits: RolloutConfig, pool: EpisodePool | None

@@ -13,8 +13,8 @@ from flash.engines.interface import Generated, Sampling
 from flash.environments.episodes.pool import EpisodePool
 from flash.environments.pool import RewardPool
 from flash.errors import InputError, RunError
-from flash.rollouts.episode import Episode, Stage
-from flash.rollouts.ledger import Account, nothing_came
+from flash.rollouts.episode import Episode, EpisodeRunner
+from flash.rollouts.ledger import RequestCounts, nothing_came
 from flash.rollouts.scored import Rollout, Rollouts
 from flash.rollouts.turns import Lost, StreamingSampler, TurnSampler
 from flash.runs.heartbeat import Heartbeat
@@ -37,7 +37,7 @@ class EpisodeCollector:
     ) -> None:
         self.rewards, self._environments, self._heartbeat = rewards, environments, heartbeat
         self.turns = TurnSampler(backend.stream(), chat, limits.max_retries)
-        self._stage = Stage(chat, end_tokens, limits, environments)
+        self._episodes = EpisodeRunner(chat, end_tokens, limits, environments)
         self._runner = asyncio.Runner()
         self._at_once = limits.prompts_per_step * limits.group_size
 
@@ -75,7 +75,7 @@ class EpisodeCollector:
         requested, came = len(groups) * group_size, sum(map(len, groups))
         if not came:
             raise nothing_came(requested)
-        account = Account(requested, self.turns.retried, missing=requested - came)
+        account = RequestCounts(requested, self.turns.retried, missing=requested - came)
         self.turns.retried = 0
         pool = self._environments
         is_scored = bool(self.rewards or (pool and "score" in pool.offer.methods))
@@ -90,7 +90,7 @@ class EpisodeCollector:
 
     async def _play_one(self, example: Example, sampling: Sampling) -> Episode | None:
         with suppress(Lost):
-            episode = await self._stage.play(example, sampling, self.turns.generate)
+            episode = await self._episodes.play(example, sampling, self.turns.generate)
             self._beat()
             if self.rewards and not self.rewards.wants_groups:
                 await self._score(example, [episode])

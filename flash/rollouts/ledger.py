@@ -13,15 +13,15 @@ T = TypeVar("T")
 
 
 @dataclass
-class Account:
+class RequestCounts:
     requested: int = 0
     retried: int = 0
     """Requests that were made again, over all rounds."""
     duplicate: int = 0
     missing: int = 0
 
-    def __add__(self, other: "Account") -> "Account":
-        return Account(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "RequestCounts") -> "RequestCounts":
+        return RequestCounts(*map(add, astuple(self), astuple(other)))
 
 
 class Ledger(Generic[T]):
@@ -31,7 +31,7 @@ class Ledger(Generic[T]):
     """
 
     def __init__(self, slots: int, receive: Callable[[int, Generated], T]) -> None:
-        self.account, self._receive = Account(slots), receive
+        self.account, self._receive = RequestCounts(slots), receive
         self._settled: dict[int, T] = {}
         self._asked: list[int] = []
         self._announced: dict[int, tuple[Generated, T]] = {}

@@ -12,7 +12,7 @@ from flash.data.store import Example
 from flash.engines.interface import Generated
 from flash.environments.reward import Score
 from flash.rollouts.episode import Episode
-from flash.rollouts.ledger import Account
+from flash.rollouts.ledger import RequestCounts
 from flash.runs.jsonl import Record
 from flash.teachers.translation import Signal
 from flash.trainer.interface import TrainSequence
@@ -94,7 +94,7 @@ class Rollouts:
     generate_seconds: float
     score_seconds: float
     """The wait for rewards after generation. Most are scored during it."""
-    account: Account = field(default_factory=Account)
+    account: RequestCounts = field(default_factory=RequestCounts)
     replaced: list[list[Rollout]] = field(default_factory=list)
     """Flat groups that others took the place of. They are not trained, but count in the metrics."""
 

@@ -13,7 +13,6 @@ from flash.teachers.translation import Signal
 from flash.trainer.interface import TrainSequence
 from flash.trainer.packed_attention import Packing
 from flash.trainer.passes import prompt_length, prompt_of
-from flash.trainer.passes import split as split
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from flash.trainer import logprobs
 from flash.trainer.interface import TrainSequence
 from flash.trainer.learner import Learner
 from flash.trainer.logprobs import TokenScores
-from flash.trainer.micro_batches import lay_out, split
+from flash.trainer.micro_batches import lay_out
+from flash.trainer.passes import split
 from flash.trainer.ranks import Ranks
 from flash.training.schedule import learning_rate
 from tests import tiny

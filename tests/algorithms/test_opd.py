@@ -73,7 +73,7 @@ def test_the_loss_and_its_gradient_match_a_plain_reference(
     )
     monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 7 * tiny.PADDED_VOCAB)
     samples, backend = [], EmbeddedBackend(job, Chat(AutoTokenizer.from_pretrained(teacher)))
-    backend._learner._optimizer = torch.optim.SGD(backend.model.weights.values())
+    backend._optimizer = torch.optim.SGD(backend.model.weights.values())
     backend.model.save(project / "start")
     before = backend.model.snapshot()
 

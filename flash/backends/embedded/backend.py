@@ -1,7 +1,6 @@
 """One copy of the model samples and learns in turn."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -14,13 +13,12 @@ from flash.rollouts.turns import BatchStream
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.job import Job
 from flash.teachers.scoring import Request, Scored
-from flash.trainer.interface import TrainSequence
 from flash.trainer.learner import Learner
 from flash.trainer.local_teacher import LocalTeacher
 from flash.trainer.ranks import Ranks
 
 
-class EmbeddedBackend:
+class EmbeddedBackend(Learner):
     def __init__(self, job: Job, chat: Chat) -> None:
         config, plan = job.config, job.plan
         dtype, device = getattr(torch, plan.trainer.dtype), torch.device(plan.trainer.device)
@@ -33,7 +31,7 @@ class EmbeddedBackend:
         )
         if job.algorithm_spec.generates:
             self._sampler = TorchSampler(self.model, chat, plan.engine.max_num_seqs)
-        self._learner = Learner(job, self.model, optimizer, Ranks())
+        super().__init__(job, self.model, optimizer, Ranks())
         if job.teacher and job.teacher.shape:
             teacher = load_base(job.teacher.folder, dtype, config.trust_remote_code, device)
             heartbeat.follow(teacher)
@@ -51,17 +49,5 @@ class EmbeddedBackend:
     def stream(self) -> Stream:
         return BatchStream(self)
 
-    def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
-        return self._learner.update(batches, learning_rate)
-
-    def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
-        return self._learner.measure(batch)
-
     def score(self, requests: list[Request], top_k: int) -> list[Scored | None]:
         return self._teacher.score(requests, top_k)
-
-    def save(self, folder: Path) -> None:
-        self._learner.save(folder)
-
-    def load(self, folder: Path) -> None:
-        self._learner.load(folder)

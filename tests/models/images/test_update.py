@@ -70,7 +70,7 @@ def gradient_of_update(backend, batch):
     def keep(*_):
         found.update({name: weight.grad.clone() for name, weight in backend.model.weights.items()})
 
-    with backend._learner._optimizer.register_step_pre_hook(keep):
+    with backend._optimizer.register_step_pre_hook(keep):
         backend.update([batch], 0.0)
     return found
 
@@ -113,7 +113,7 @@ def test_the_sampler_agrees_with_the_trainer_even_after_a_sampled_placeholder(st
         sequence(replace(example, tokens=prompt), output.tokens)
         for example, prompt, output in zip(examples, prompts, outputs, strict=True)
     ]
-    scores = backend._learner._scorer.score(lay_out(batch, False, backend.model.device))
+    scores = backend._scorer.score(lay_out(batch, False, backend.model.device))
     sampled = [logprob for output in outputs for logprob in output.logprobs]
     assert scores.logprobs_T.tolist() == pytest.approx(sampled, abs=1e-4)
     trained = sequence(examples[0], stray * 3, 1.0, np.zeros(6, np.float32))
@@ -128,8 +128,8 @@ def test_a_prompt_is_shared_only_with_the_same_images_and_each_is_encoded_once(s
     monkeypatch.setattr(Tower, "encode", lambda *own: encoded.append(own[1]) or encode(*own))
 
     packed = lay_out(batch, True, backend.model.device)
-    with backend.model.attending(backend._learner._attention):
-        scores = [backend._learner._scorer.score(packed).logprobs_T.view(4, 2) for _ in range(2)]
+    with backend.model.attending(backend._attention):
+        scores = [backend._scorer.score(packed).logprobs_T.view(4, 2) for _ in range(2)]
 
     assert first.tokens == second.tokens
     assert packed.tokens_RW.numel() == 2 * len(first.tokens) + 8

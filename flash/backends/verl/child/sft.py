@@ -1,5 +1,6 @@
 """verl's SFT trainer, fed with Flash's tokens and masks. One runs on each GPU."""
 
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -38,25 +39,24 @@ class LoraSftTrainer(SFTTrainer):
             self._share(None)
             return
         while call := self._share(None):
-            self._call_learner(*call)
+            call(self.engine.learner)
 
     def update(self, batches: list[list[TrainSequence]], learning_rate: float) -> dict[str, float]:
-        return self._call_learner(*self._share(("update", batches, learning_rate)))
+        return dict(self._on_every_rank("update", batches, learning_rate))
 
     def measure(self, batch: list[TrainSequence]) -> dict[str, float]:
-        return self._call_learner(*self._share(("measure", batch)))
+        return dict(self._on_every_rank("measure", batch))
 
     def save(self, folder: Path) -> None:
         self.engine.learner.save(folder)
 
     def load(self, folder: Path) -> None:
-        self._call_learner(*self._share(("load", folder)))
+        self._on_every_rank("load", folder)
 
-    def _call_learner(self, method: str, *arguments: Any) -> dict[str, float]:
-        metrics: dict[str, float] = getattr(self.engine.learner, method)(*arguments)
-        return metrics
+    def _on_every_rank(self, *call: Any) -> Any:
+        return self._share(methodcaller(*call))(self.engine.learner)
 
-    def _share(self, call: tuple[Any, ...] | None) -> Any:
+    def _share(self, call: methodcaller | None) -> Any:
         """Every rank gets what rank 0 passed."""
         box = [call]
         if dist.get_world_size() > 1:

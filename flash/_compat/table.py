@@ -53,7 +53,7 @@ MODULES = {
     "flash.cli.progress": "flash.display.progress",
     "flash.cli.remote": "flash.launch.remote",
     "flash.cli.trial": "flash.launch.checks",
-    "flash.environments.worker": "flash.environments.reward_process",
+    "flash.environments.worker": "flash.environments.reward",
     "flash.plan.gpus": "flash.hardware.gpus",
     "flash.runs.child": "flash.training.child",
     "flash.runs.guards": "flash.training.guards",
@@ -190,7 +190,13 @@ NAMES = {
         "Algorithm": "flash._compat.retired",
         "ALGORITHM_DEFAULTS": "flash._compat.retired",
     },
+    "flash.environments.pool": {"python_module": "flash.environments.process"},
     "flash.environments.process": {"WorkerProcess": "flash.environments.process:UserCodeProcess"},
+    "flash.environments.reward": {
+        "PROVIDED_ARGUMENTS": "flash.environments.styles",
+        "as_score": "flash.environments.scores",
+        "bad_shape": "flash.environments.scores",
+    },
     "flash.plan.facts": {"ModelShape": "flash.models.facts", "Machine": "flash.hardware.facts"},
     "flash.plan.gpus": {"MIB": "flash.units", "GIB": "flash.units"},
     "flash.plan.memory": {"IMAGE_CACHE": "flash.models.facts"},
@@ -286,6 +292,7 @@ NAMES = {
 }
 """By old module and name: the new module, and after a colon the new name, if it has one."""
 ATTRIBUTES = {
+    "flash.environments.process": [("UserCodeProcess", "greeting", "wait_until_loaded")],
     "flash.workers.remote.tracking": [("Tracker", "ticket", "handle")],
     "flash.adapters.errand": [("Errand", "see_through", "run")],
     "flash.runs.directory": [("RunDirectory", "pulse_file", "heartbeat_file")],

@@ -10,7 +10,7 @@ from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.data.turns import holds_turns
 from flash.environments.pool import RewardPool
-from flash.environments.reward import Completion, Score
+from flash.environments.scores import Completion, Score
 
 REFERENCE_COLUMNS = ("answer", "completion", "output", "response", "solution", "target", "label")
 _FORMS = {"boxed": "\\boxed{%s}", "after ####": "#### %s", "in tags": "<answer>%s</answer>"}

@@ -21,7 +21,8 @@ EXIT_SECONDS = 2
 class UserCodeProcess:
     def __init__(self, module: str, spec: object, redacts_output: bool) -> None:
         """Under a supervisor, which redacts all output itself, this need not."""
-        self._spec = spec
+        self._spec, self._loading = spec, threading.Lock()
+        self._loaded: Any = None
         self.connection, theirs = Pipe()
         self._process = subprocess.Popen(
             [*python_module(module), str(theirs.fileno())],
@@ -40,17 +41,19 @@ class UserCodeProcess:
             self._copier = threading.Thread(target=copy_redacted, args=copying, daemon=True)
             self._copier.start()
 
-    def greeting(self) -> Any:
-        """What it says once the code has loaded. Refuses code that does not."""
-        try:
-            loaded = self.connection.poll(LOAD_SECONDS) and self.connection.recv()
-        except (EOFError, ConnectionError):
-            raise InputError(f"{self._spec}: ended its process while loading.") from None
-        if loaded is False:
+    def wait_until_loaded(self) -> Any:
+        """What it says of the code that it has loaded. Refuses code that does not load."""
+        with self._loading:
+            try:
+                if self._loaded is None and self.connection.poll(LOAD_SECONDS):
+                    self._loaded = self.connection.recv()
+            except (EOFError, ConnectionError):
+                raise InputError(f"{self._spec}: ended its process while loading.") from None
+        if self._loaded is None:
             raise InputError(f"{self._spec}: did not finish loading in {LOAD_SECONDS} s.")
-        if isinstance(loaded, InputError):
-            raise loaded
-        return loaded
+        if isinstance(self._loaded, InputError):
+            raise self._loaded
+        return self._loaded
 
     def dismiss(self) -> None:
         with suppress(OSError):

@@ -1,30 +1,23 @@
-"""Loads a reward's parts, and adds up their scores."""
+"""Loads a reward's parts and adds up their scores. RewardPool runs it as a process."""
 
 import asyncio
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import FunctionPart, Part, TaskPart, split_environment
 from flash.data.store import Example
+from flash.environments.process import connect_to_parent
 from flash.environments.scorer import Scorer, finish
-from flash.environments.scores import Completion, Progress, Score, as_score, bad_shape, weighted_sum
-from flash.environments.styles import PROVIDED_ARGUMENTS, UserFunction
-from flash.environments.user_code import import_file
+from flash.environments.scores import Completion, Progress, Score, weighted_sum
+from flash.environments.styles import UserFunction
+from flash.environments.user_code import import_file, public_functions
 from flash.errors import InputError, suggest
-
-__all__ = [
-    "PROVIDED_ARGUMENTS",
-    "Completion",
-    "Progress",
-    "Reward",
-    "Score",
-    "as_score",
-    "bad_shape",
-]
 
 
 class Reward:
@@ -83,11 +76,7 @@ def _load(name: str, part: Part, conversational: bool | None) -> Scorer:
 def _load_function(spec: str) -> Callable[..., Any]:
     source, name = split_environment(spec)
     module = import_file(Path(source))
-    own = [
-        key
-        for key, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and key[0] != "_"
-    ]
+    own = [key for key in public_functions(module) if inspect.isfunction(getattr(module, key))]
     if name is None and not hasattr(module, "reward"):
         verls = "compute_score" if hasattr(module, "compute_score") else None
         name = own[0] if len(own) == 1 else verls
@@ -101,3 +90,20 @@ def _load_function(spec: str) -> Callable[..., Any]:
         advice = suggest(name, own, choose if own else f"Add: def {name}(completion): ...")
         raise InputError(f"{source}: has no function '{name}'. {advice}")
     return function
+
+
+def serve(connection: Connection, spec: str | RewardSpec) -> None:
+    """Scores on the main thread, where a reward may use signals."""
+    try:
+        reward = Reward(spec)
+    except InputError as error:
+        connection.send(error)
+        return
+    connection.send({"columns": reward.required_columns, "wants_groups": reward.wants_groups})
+    with suppress(EOFError, ConnectionError):
+        while item := connection.recv():
+            connection.send(reward.score_group(*item))
+
+
+if __name__ == "__main__":
+    serve(*connect_to_parent())

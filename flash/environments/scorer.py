@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any
 
 from flash.data.store import Example
@@ -39,6 +40,12 @@ def attempt(call: Callable[[], Any], read: Callable[[Any], list[Score]], size: i
         return awaited(result) if inspect.isawaitable(result) else read(result)
     except (Exception, SystemExit) as error:
         return [_failure(error)] * size
+
+
+def attempt_each(
+    call: Callable[[Any], Any], inputs: Sequence[Any], read: Callable[[Any], Score]
+) -> list[Pending]:
+    return [attempt(partial(call, each), lambda result: [read(result)]) for each in inputs]
 
 
 def finish(pending: list[Pending], runner: asyncio.Runner) -> list[Score]:

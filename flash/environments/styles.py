@@ -14,7 +14,7 @@ from flash.data.images import open_images
 from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.data.turns import holds_turns, spells_turns
-from flash.environments.scorer import Pending, Scorer, attempt
+from flash.environments.scorer import Pending, Scorer, attempt, attempt_each
 from flash.environments.scores import (
     CannotScore,
     Completion,
@@ -75,8 +75,7 @@ class UserFunction(Scorer):
         # An argument that would tell of another style is only a column where the row has it.
         is_column = self._told_by and all(name in example.row for name in self._told_by)
         if self._style == "native" or is_column:
-            calls = [partial(self._call_native, example, each) for each in completions]
-            return [attempt(call, lambda result: [native_score(result)]) for call in calls]
+            return attempt_each(lambda each: self.bound(example, each)(), completions, native_score)
         size = len(completions)
         if self._style == "trl":
             logged = _Logged(size)
@@ -85,9 +84,8 @@ class UserFunction(Scorer):
         rows = [_verl_arguments(example, each) for each in completions]
         if self._is_verl_batch:
             lists = {f"{name}s": [row[name] for row in rows] for name in _VERL_ARGUMENTS}
-            return [attempt(partial(self._call, lists), partial(_verl_scores, size), size)]
-        calls = [partial(self._call, row, example.row) for row in rows]
-        return [attempt(call, lambda result: [_verl_score(result)]) for call in calls]
+            return [attempt(self._bind(lists), partial(_verl_scores, size), size)]
+        return attempt_each(lambda row: self._bind(row, example.row)(), rows, _verl_score)
 
     @property
     def _is_verl_batch(self) -> bool:
@@ -119,9 +117,6 @@ class UserFunction(Scorer):
             provided["images"] = open_images(example.images)
         return self._bind(row | provided)
 
-    def _call_native(self, example: Example, completion: Completion) -> Any:
-        return self.bound(example, completion)()
-
     def _call_trl(
         self,
         example: Example,
@@ -146,14 +141,11 @@ class UserFunction(Scorer):
             "log_extra": logged.column,
         }
         try:
-            return self._call(arguments)
+            return self._bind(arguments)()
         except (TypeError, AttributeError, IndexError) as error:
             if not as_messages and "str" in str(error):
                 error.add_note(_STRINGS_HINT)
             raise
-
-    def _call(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Any:
-        return self._bind(offered, if_named)()
 
     def _bind(self, offered: dict[str, Any], if_named: Mapping[str, Any] = {}) -> Callable[[], Any]:
         named = {name: deepcopy(if_named[name]) for name in self._named if name in if_named}

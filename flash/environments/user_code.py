@@ -1,6 +1,7 @@
 """Loads a user's file, and reports its errors without Flash's own frames."""
 
 import asyncio
+import inspect
 import sys
 import traceback
 from functools import cache
@@ -35,6 +36,16 @@ def import_file(path: Path) -> ModuleType:
             f"{path}:{line}: could not be loaded: {type(error).__name__}: {error}. {advice}".strip()
         ) from None
     return module
+
+
+def public_functions(module: ModuleType) -> list[str]:
+    """The names of those that it defines itself, decorated ones included."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value) and not inspect.isclass(value) and name[0] != "_"
+        if getattr(value, "__module__", None) == module.__name__
+    ]
 
 
 def user_traceback(error: BaseException) -> str:

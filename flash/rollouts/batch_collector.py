@@ -8,7 +8,7 @@ from flash.data.chat import Chat
 from flash.data.store import Example
 from flash.engines.interface import Generated, Sampler, Sampling
 from flash.environments.pool import RewardPool
-from flash.environments.reward import Completion, Score
+from flash.environments.scores import Completion, Score
 from flash.errors import InputError, RunError
 from flash.rollouts.ledger import Ledger
 from flash.rollouts.scored import Rollout, Rollouts

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from flash.data.order import rows_for_step, spare_rows
 from flash.engines.interface import Sampling
-from flash.environments.reward import Progress, Score
+from flash.environments.scores import Progress, Score
 from flash.rollouts.ahead import RunAhead
 from flash.rollouts.batch_collector import BatchCollector
 from flash.rollouts.episode_collector import EpisodeCollector

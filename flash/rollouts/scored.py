@@ -10,7 +10,7 @@ import numpy as np
 from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.engines.interface import Generated
-from flash.environments.reward import Score
+from flash.environments.scores import Score
 from flash.rollouts.episode import Episode
 from flash.rollouts.ledger import RequestCounts
 from flash.runs.jsonl import Record

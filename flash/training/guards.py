@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from flash.environments.reward import Score
+from flash.environments.scores import Score
 from flash.errors import RunError, count
 from flash.runs.events import Events
 from flash.runs.jsonl import Record

@@ -1,13 +1,12 @@
 """What the built-ins share."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from flash.data.store import Example
-from flash.environments.scorer import Pending, Scorer, attempt
+from flash.environments.scorer import Pending, Scorer, attempt_each
 from flash.environments.scores import Completion, Progress, as_score
 from flash.errors import InputError, first_line
 
@@ -25,8 +24,7 @@ class Check(Scorer):
         self, example: Example, completions: Sequence[Completion], progress: Progress | None
     ) -> list[Pending]:
         cells = [example.row.get(name) for name in (*self.required_columns, *self._optional)]
-        calls = (partial(self._function, completion.text, *cells) for completion in completions)
-        return [attempt(call, lambda result: [as_score(result)]) for call in calls]
+        return attempt_each(lambda each: self._function(each.text, *cells), completions, as_score)
 
 
 def library(name: str, key: str, requirement: str) -> ModuleType:

@@ -10,7 +10,7 @@ from flash.config.reward_parts import JudgePart
 from flash.data.cells import as_text
 from flash.data.prompts import Message, message_text
 from flash.data.store import Example
-from flash.environments.scorer import Pending, Scorer, attempt
+from flash.environments.scorer import Pending, Scorer, attempt_each
 from flash.environments.scores import CannotScore, Completion, Progress, Score, with_extras
 from flash.errors import InputError
 from flash.redact import keep_secret, redact
@@ -36,10 +36,6 @@ _VERDICT = re.compile(
 _CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Za-z_]{3,30}\])")
 
 
-def load(part: JudgePart, key: str) -> "Judge":
-    return Judge(part, key)
-
-
 class Judge(Scorer):
     # So that a group's requests are in flight together.
     wants_groups = True
@@ -55,7 +51,7 @@ class Judge(Scorer):
     def start(
         self, example: Example, completions: Sequence[Completion], progress: Progress | None
     ) -> list[Pending]:
-        return [attempt(partial(self._ask, example, each), self._read) for each in completions]
+        return attempt_each(partial(self._ask, example), completions, self._read)
 
     async def _ask(self, example: Example, completion: Completion) -> bytes:
         part = self._part
@@ -74,7 +70,7 @@ class Judge(Scorer):
         except NoAnswer as reason:
             raise CannotScore(f"The judge at {self._connection.shown_url} {reason}.") from None
 
-    def _read(self, body: bytes) -> list[Score]:
+    def _read(self, body: bytes) -> Score:
         try:
             choice = json.loads(body)["choices"][0]
             reply, ending = message_text(choice["message"]), choice.get("finish_reason")
@@ -89,7 +85,10 @@ class Judge(Scorer):
                 f"The judge should end with 'Score: N', from 0 to {TOP_MARK}, but ended with "
                 f"{reply[-200:]!r}. Check that the rubric asks for no other form."
             )
-        return [with_extras(Score(mark / TOP_MARK), {"reply": reply})]
+        return with_extras(Score(mark / TOP_MARK), {"reply": reply})
+
+
+load = Judge
 
 
 def as_material(case: dict[str, Any]) -> str:

@@ -52,10 +52,7 @@ def _tagged_call(text: str) -> tuple[Call, str]:
 
 def _bare_calls(text: str) -> list[Call]:
     """Llama and Mistral mark calls only with special tokens. Other JSON is an answer."""
-    try:
-        value = _JSON.decode(text)
-    except (ValueError, RecursionError):
-        return []
+    value = loaded_or_text(text)
     values = value if isinstance(value, list) else [value]
     shapes = ({"name", "arguments"}, {"name", "parameters"})
     if all(isinstance(v, dict) and set(v) - {"id", "type"} in shapes for v in values):

@@ -21,8 +21,6 @@ from flash.environments.episodes.session import (
     load_code,
 )
 from flash.environments.episodes.spec import EpisodeSpec
-from flash.environments.episodes.tools import Tool
-from flash.environments.interface import Environment
 from flash.environments.process import connect_to_parent
 from flash.errors import InputError
 
@@ -33,7 +31,6 @@ class _Host:
     def __init__(self, connection: Connection, world: World) -> None:
         self._connection, self._world = connection, world
         self._sessions: dict[int, Session] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
         self._connection.send(self._world.offer)
@@ -46,12 +43,7 @@ class _Host:
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         with suppress(EOFError, ConnectionError):
             while request := self._connection.recv():
-                loop.call_soon_threadsafe(self._begin, request)
-
-    def _begin(self, request: tuple[int, str, Any]) -> None:
-        task = asyncio.create_task(self._respond(*request))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+                asyncio.run_coroutine_threadsafe(self._respond(*request), loop)
 
     async def _respond(self, episode: int, method: str, argument: Any) -> None:
         try:
@@ -74,32 +66,26 @@ class _Host:
             self._connection.send((episode, result))
 
 
-async def _serve(
-    connection: Connection,
-    spec: EpisodeSpec,
-    code: tuple[type[Environment], list[Tool]],
-    runner: Runner,
-) -> None:
-    async with AsyncExitStack() as stack:
-        try:
-            world = World(spec, code[0], await connect_tools(spec, code[1], stack), runner)
-        except InputError as error:
-            connection.send(error)
-        else:
-            await _Host(connection, world).serve()
-
-
 def main(connection: Connection, spec: EpisodeSpec) -> None:
+    async def serve() -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                world = World(spec, environment, await connect_tools(spec, tools, stack), runner)
+            except InputError as error:
+                connection.send(error)
+            else:
+                await _Host(connection, world).serve()
+
     def run_loop() -> None:
         try:
-            asyncio.run(_serve(connection, spec, code, runner))
+            asyncio.run(serve())
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         runner.stop()
 
     try:
-        code = load_code(spec)
+        environment, tools = load_code(spec)
     except InputError as error:
         connection.send(error)
         return

@@ -4,9 +4,10 @@ import asyncio
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property, partial
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
 from flash.environments.episodes.limits import GRACE_SECONDS
 from flash.environments.episodes.session import EpisodeError, Offer
@@ -18,28 +19,24 @@ from flash.errors import InputError
 POLL_SECONDS = 0.5
 
 
-class EpisodePool:
+class EpisodePool(AbstractContextManager["EpisodePool"]):
     """Hosts load the environment in the background from the moment the pool is made."""
 
     def __init__(self, spec: EpisodeSpec, workers: int, redacts_output: bool = True) -> None:
-        self.spec, self._redacts_output = spec, redacts_output
+        self.spec = spec
         self.timeout_seconds = max(spec.timeout_seconds, spec.tools.timeout_seconds)
+        self._new_host = partial(_Host, spec, self.timeout_seconds + GRACE_SECONDS, redacts_output)
         self._hosts = [self._new_host() for _ in range(workers)]
         self._retired: list[_Host] = []
         self._numbers = count()
-        self._offer: Offer | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         end_all([host.process for host in self._hosts + self._retired], GRACE_SECONDS)
 
-    @property
+    @cached_property
     def offer(self) -> Offer:
         """Refuses an environment that does not load."""
-        self._offer = self._offer or self._hosts[0].offer.result()
-        return self._offer
+        return self._hosts[0].offer.result()
 
     def check_columns(self, columns: Mapping[str, str | None]) -> None:
         check_columns(str(self.spec), "the environment", self.offer.required_columns, columns)
@@ -53,9 +50,6 @@ class EpisodePool:
             self._retired.remove(host)
             host.process.kill()
         return Seat(min(self._hosts, key=lambda host: host.episodes), next(self._numbers))
-
-    def _new_host(self) -> "_Host":
-        return _Host(self.spec, self.timeout_seconds + GRACE_SECONDS, self._redacts_output)
 
 
 class Seat:
@@ -101,7 +95,7 @@ class _Host:
 
     def _listen(self, silence_seconds: float) -> None:
         try:
-            self.offer.set_result(self.process.greeting())
+            self.offer.set_result(self.process.wait_until_loaded())
         except InputError as error:
             self.offer.set_exception(error)
             return

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from flash.config.paths import split_environment
 from flash.environments.episodes.calls import Call, loaded_or_text
-from flash.environments.user_code import import_file
+from flash.environments.user_code import import_file, public_functions
 from flash.errors import InputError, first_line, suggest
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises|Examples?):\s*$", re.MULTILINE)
@@ -88,12 +88,7 @@ def file_tools(spec: str) -> list[Tool]:
     """`file.py:name` is that function, and `file.py` all its public ones."""
     source, name = split_environment(spec)
     module = import_file(Path(source))
-    own = [
-        key
-        for key, value in vars(module).items()
-        if callable(value) and not inspect.isclass(value) and key[0] != "_"
-        if getattr(value, "__module__", None) == module.__name__
-    ]
+    own = public_functions(module)
     if name and not hasattr(module, name):
         advice = suggest(name, own, f"It defines: {', '.join(own) or 'none'}.")
         raise InputError(f"{source}: has no function '{name}'. {advice}")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from flash.data.store import Example
-from flash.environments.scores import CannotScore, Completion, Progress, Score
+from flash.environments.scores import CannotScore, Completion, Progress, Score, as_score
 from flash.environments.user_code import user_traceback
 
 Pending = list[Score] | Coroutine[Any, Any, list[Score]]
@@ -24,6 +24,22 @@ class Scorer(ABC):
         self, example: Example, completions: Sequence[Completion], progress: Progress | None
     ) -> list[Pending]:
         """Together these hold a score for each completion, in order."""
+
+
+class Check(Scorer):
+    """Calls a function with a completion's text, and the row's value for each of the columns."""
+
+    def __init__(
+        self, function: Callable[..., Any], *columns: str, optional: Sequence[str] = ()
+    ) -> None:
+        self._function, self._optional = function, optional
+        self.required_columns = columns
+
+    def start(
+        self, example: Example, completions: Sequence[Completion], progress: Progress | None
+    ) -> list[Pending]:
+        cells = [example.row.get(name) for name in (*self.required_columns, *self._optional)]
+        return attempt_each(lambda each: self._function(each.text, *cells), completions, as_score)
 
 
 def attempt(call: Callable[[], Any], read: Callable[[Any], list[Score]], size: int = 1) -> Pending:

@@ -7,10 +7,9 @@ from flash.config.schema import LoraConfig
 from flash.data.chat import Chat
 from flash.errors import InputError, KeyRefused
 from flash.launch.trained import Trained
-from flash.models.adapter_spec import AdapterSpec
+from flash.models.adapter_spec import AdapterSpec, other_commit_warnings
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, fetch_weights
-from flash.models.revisions import other_commit_warnings
 from flash.models.tokenizer import end_tokens, load_chat, stop_tokens, usable_vocabulary
 from flash.runs.checkpoints import copy_adapter
 

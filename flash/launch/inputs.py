@@ -17,10 +17,9 @@ from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
 from flash.errors import KeyRefused
 from flash.launch.teacher import check_pairing, read_teacher
-from flash.models.adapter_spec import AdapterSpec
+from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, has_weights, locate_model
-from flash.models.revisions import other_commit_warnings
 from flash.models.tokenizer import (
     end_tokens,
     has_tokenizer,
@@ -90,7 +89,7 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
     folder = locate_model(config.model, revision=config.revision)
     commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
-    from flash.models.lora import other_base_warnings, resolve_adapter
+    from flash.models.lora import resolve_adapter
     from flash.models.shape import build_skeleton, read_image_shape, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)

@@ -1,9 +1,15 @@
-"""What an adapter covers, and the files it is stored in."""
+"""What an adapter covers, the files it is stored in, and which base it was trained on."""
 
+import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
+# Another tool's adapter may name a branch or tag, which does not say what it was trained on.
+_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 @dataclass(frozen=True)
@@ -18,3 +24,29 @@ class AdapterSpec:
     """The commit of a Hub base model, which peft stores as `revision`."""
     vllm_problem: str | None = None
     """Why vLLM can take this adapter only merged into the weights."""
+
+
+def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:
+    """A base and its instruction-tuned release have the same shapes. Only the name tells."""
+    base = _earlier_config(adapter).get("base_model_name_or_path")
+    if not base or Path(str(base)).name == Path(model).name:
+        return []
+    return [f"The adapter in lora.init_from was trained on {base}, but the model is {model}."]
+
+
+def other_commit_warnings(adapter: AdapterSpec, model: str) -> list[str]:
+    """For an earlier adapter that was trained on this model, but at another commit."""
+    saved, commit = _earlier_config(adapter), adapter.base_revision
+    earlier = str(saved.get("revision"))
+    is_comparable = saved.get("base_model_name_or_path") == model and _COMMIT.fullmatch(earlier)
+    if not is_comparable or commit is None or commit.startswith(earlier):
+        return []
+    return [
+        f"The adapter was trained on another commit of {model} than {commit}, "
+        f"which is in use. To use its own, set revision={earlier}."
+    ]
+
+
+def _earlier_config(adapter: AdapterSpec) -> Any:
+    folder = adapter.init_from
+    return json.loads(Path(folder, CONFIG_FILE).read_bytes()) if folder else {}

@@ -13,7 +13,6 @@ from flash.config.schema import LoraConfig
 from flash.errors import KeyRefused, first_line, suggest
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE, AdapterSpec
 from flash.models.shape import language_part
-from flash.models.vllm_layers import why_vllm_fails
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 # vLLM would serve such adapters differently from how they train, or not at all.
@@ -48,16 +47,20 @@ def resolve_adapter(skeleton: Any, config: LoraConfig, resumed: Sequence[str] = 
     return AdapterSpec(rank, alpha, targets, parameters, config.init_from, vllm_problem=problem)
 
 
-def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:
-    """A base and its instruction-tuned release have the same shapes. Only the name tells."""
-    if adapter.init_from is None:
-        return []
-    base = json.loads(Path(adapter.init_from, CONFIG_FILE).read_bytes()).get(
-        "base_model_name_or_path"
-    )
-    if not base or Path(str(base)).name == Path(model).name:
-        return []
-    return [f"The adapter in lora.init_from was trained on {base}, but the model is {model}."]
+def why_vllm_fails(skeleton: Any, name: str) -> str | None:
+    """For a layer whose adapter the pinned vLLM refuses, or loads and then applies wrongly. These
+    are right once merged, since vLLM then loads them as it does the base's weights."""
+    parent, _, layer = name.rpartition(".")
+    family = skeleton.config.get_text_config().model_type
+    if layer == "kv_b_proj":
+        return "it decodes with a copy of the base's weights"
+    if layer == "gate_up_proj" and family in ("glm", "glm4"):
+        return "it takes an adapter only for each half"
+    if layer in ("q_proj", "k_proj") and family == "llama4_text":
+        return "it reorders the base's rows, but not the adapter's"
+    if layer == "k_proj" and getattr(skeleton.get_submodule(parent), "v_proj", False) is None:
+        return "this layer also makes the values, which vLLM leaves unadapted"
+    return None
 
 
 def _adaptable_layers(skeleton: Any) -> dict[str, tuple[int, int]]:

@@ -3,12 +3,12 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from flash.config.schema import TeacherConfig
 from flash.errors import InputError, RunError, suggest
 from flash.teachers.connection import Connection, NoAnswer
-from flash.teachers.fingerprint import first_difference, sample_request
 from flash.teachers.replies import MalformedReply, read_models, read_scores, read_token_texts
 from flash.teachers.scoring import Request, Scored
 
@@ -17,11 +17,12 @@ PROBE_RETRIES = 2
 # Fewer failures in a row than this may be the requests' own fault.
 FEWEST_FAILURES_OF_A_DEAD_SERVER = 3
 _MODELS_LISTED = 10
+_PROBE_TOKENS = 32
 _TOP_K_LIMIT = re.compile(r"greater than max allowed: (\d+)")
 _TOKENIZER_FIX = "Set teacher.tokenizer to the Hub name or folder of the served model's tokenizer."
 
 
-class EndpointTeacher:
+class EndpointTeacher(AbstractContextManager["EndpointTeacher"]):
     def __init__(
         self,
         url: str,
@@ -41,9 +42,6 @@ class EndpointTeacher:
         self._max_concurrency = max_concurrency
         self._max_retries = max_retries
         self._slots = asyncio.Semaphore(max_concurrency)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()
@@ -171,3 +169,24 @@ def connect_teacher(config: TeacherConfig) -> EndpointTeacher:
     assert config.url and config.model
     limits = (config.max_concurrency, config.timeout_seconds, config.max_retries)
     return EndpointTeacher(config.url, config.model, config.api_key_env, *limits)
+
+
+def sample_request(tokenizer: Any) -> Request:
+    """Tokens from all over the vocabulary, since related ones agree at the start."""
+    # Added tokens may lie beyond the model's embeddings.
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys())
+    stride = max(len(ordinary) // _PROBE_TOKENS, 1)
+    tokens = [*ordinary[::stride], ordinary[-1]]
+    if tokenizer.eos_token_id is not None:
+        tokens.append(tokenizer.eos_token_id)
+    return Request(tokens, 1)
+
+
+def first_difference(tokenizer: Any, request: Request, texts: list[str | None]) -> str | None:
+    """Where a server reads token ids otherwise than the tokenizer does."""
+    for token, text in zip(request.tokens[request.start :], texts, strict=True):
+        # Servers differ over leading spaces, and mend a part of a character from its context.
+        theirs, ours = (text or "").strip(), tokenizer.decode([token]).strip()
+        if theirs and "\ufffd" not in ours and theirs != ours:
+            return f"token {token} is {theirs!r} there and {ours!r} here"
+    return None

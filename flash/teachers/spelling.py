@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from flash.errors import InputError
@@ -30,15 +31,10 @@ class Spelling:
             )
         self._has_byte_pieces = bool(description["model"].get("byte_fallback"))
         self._added = {token["id"]: token for token in description["added_tokens"]}
-        self._known: dict[int, bytes | None] = {}
-
-    def of(self, token: int) -> bytes | None:
-        """None for what is not text: a special token, or an id from the head's padding."""
-        if token not in self._known:
-            self._known[token] = self._spell(token)
-        return self._known[token]
+        self.of = cache(self._spell)
 
     def _spell(self, token: int) -> bytes | None:
+        """None for what is not text: a special token, or an id from the head's padding."""
         added = self._added.get(token)
         piece: str | None = added["content"] if added else self._core.id_to_token(token)
         if piece is None or (added and added["special"]):

@@ -11,8 +11,7 @@ from flash.errors import RunError, first_line
 from flash.teachers.alignment import Aligner, Span
 from flash.teachers.scoring import IMPOSSIBLE, Request, Scored
 from flash.teachers.spelling import Spelling
-from flash.teachers.turns import end_of_turn, opens_with_space
-from flash.teachers.vocabulary import same_vocabulary
+from flash.teachers.vocabulary import end_of_turn, opens_with_space, same_vocabulary
 
 NO_SIGNAL = -1
 
@@ -104,13 +103,9 @@ class _ByIds:
 
     def translate(self, prompt_tokens: list[int], completion: list[int]) -> Translation:
         prompt = [token for token in prompt_tokens if token in self._shared]
-        sent: list[int] = []
-        spans = []
-        for position, token in enumerate(completion):
-            if token in self._shared:
-                spans.append(Span(_only(position), _only(len(sent))))
-                sent.append(token)
-        request = Request(prompt + sent, len(prompt))
+        kept = [position for position, token in enumerate(completion) if token in self._shared]
+        spans = [Span(_only(position), _only(index)) for index, position in enumerate(kept)]
+        request = Request(prompt + [completion[position] for position in kept], len(prompt))
         return Translation(request, spans, len(completion), self._shared_mask)
 
 

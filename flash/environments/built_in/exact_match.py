@@ -7,7 +7,7 @@ from typing import Any
 
 from flash.config.reward_parts import ExactMatchPart
 from flash.data.cells import as_text, is_empty
-from flash.environments.built_in.base import Check
+from flash.environments.scorer import Check
 
 
 def load(part: ExactMatchPart, key: str) -> Check:

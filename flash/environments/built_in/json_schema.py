@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from flash.config.documents import read_document
 from flash.config.reward_parts import JsonSchemaPart
 from flash.data.cells import is_empty, unpacked
-from flash.environments.built_in.base import Check, library
+from flash.environments.built_in import library
+from flash.environments.scorer import Check
 from flash.environments.scores import CannotScore
 from flash.errors import InputError
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from flash.config.reward_parts import AnswerPart
 from flash.data.cells import as_text, is_empty
-from flash.environments.built_in.base import Check, library
+from flash.environments.built_in import library
 from flash.environments.built_in.formulas import formulas_only
+from flash.environments.scorer import Check
 from flash.environments.scores import CannotScore
 
 SECONDS = 5

@@ -6,7 +6,7 @@ from typing import Any
 
 from flash.config.reward_parts import AnswerPart
 from flash.data.cells import as_text, is_empty, unpacked
-from flash.environments.built_in.base import Check
+from flash.environments.scorer import Check
 from flash.environments.scores import CannotScore
 
 _DRESS = r"(?:[\s*_$(\[{\"']|\\text(?:bf)?\{){0,12}"

@@ -3,7 +3,7 @@
 import re
 
 from flash.config.reward_parts import RegexPart
-from flash.environments.built_in.base import Check
+from flash.environments.scorer import Check
 
 
 def load(part: RegexPart, key: str) -> Check:

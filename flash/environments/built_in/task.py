@@ -6,8 +6,8 @@ from typing import Any
 
 from flash.config.reward_parts import TaskPart
 from flash.data.tasks import open_task
-from flash.environments.built_in.base import Check
 from flash.environments.built_in.formulas import formulas_only
+from flash.environments.scorer import Check
 
 # How these scorers say that an answer has the wrong form. The others give it 0.
 _MALFORMED: dict[str, tuple[type[Exception], ...]] = {

@@ -54,6 +54,7 @@ MODULES = {
     "flash.cli.remote": "flash.launch.remote",
     "flash.cli.trial": "flash.launch.checks",
     "flash.environments.built_in.base": "flash.environments.scorer",
+    "flash.environments.episodes.wording": "flash.environments.episodes.renderer",
     "flash.environments.worker": "flash.environments.reward",
     "flash.plan.gpus": "flash.hardware.gpus",
     "flash.runs.child": "flash.training.child",
@@ -69,6 +70,7 @@ MODULES = {
     "flash.runs.supervisor": "flash.supervision.supervisor",
     "flash.runs.watchdog": "flash.supervision.watchdog",
     "flash.teachers.fingerprint": "flash.teachers.endpoint",
+    "flash.teachers.spelling": "flash.teachers.token_bytes",
     "flash.teachers.turns": "flash.teachers.vocabulary",
     "flash.trackers.relay": "flash.runs.trackers.relay",
     "flash.trackers.sinks": "flash.runs.trackers.sinks",
@@ -194,6 +196,17 @@ NAMES = {
         "ALGORITHM_DEFAULTS": "flash._compat.retired",
     },
     "flash.environments.built_in.base": {"library": "flash.environments.built_in"},
+    "flash.environments.episodes.limits": {
+        "Overdue": "flash.environments.episodes.limits:TimedOut"
+    },
+    "flash.environments.episodes.pool": {"Seat": "flash.environments.episodes.pool:EpisodeHandle"},
+    "flash.environments.episodes.session": {
+        "Offer": "flash.environments.episodes.session:EnvironmentInfo",
+        "World": "flash.environments.episodes.session:LoadedEnvironment",
+    },
+    "flash.environments.episodes.wording": {
+        "Wording": "flash.environments.episodes.renderer:TurnRenderer"
+    },
     "flash.environments.pool": {"python_module": "flash.environments.process"},
     "flash.environments.process": {"WorkerProcess": "flash.environments.process:UserCodeProcess"},
     "flash.environments.reward": {
@@ -202,6 +215,7 @@ NAMES = {
         "bad_shape": "flash.environments.scores",
     },
     "flash.models.lora": {"other_base_warnings": "flash.models.adapter_spec"},
+    "flash.models.tower": {"Shown": "flash.models.tower:ImageSequence"},
     "flash.plan.facts": {"ModelShape": "flash.models.facts", "Machine": "flash.hardware.facts"},
     "flash.plan.gpus": {"MIB": "flash.units", "GIB": "flash.units"},
     "flash.plan.memory": {"IMAGE_CACHE": "flash.models.facts"},
@@ -223,6 +237,7 @@ NAMES = {
     },
     "flash.runs.stopping": {"Stopped": "flash.errors"},
     "flash.runs.supervisor": {"Observer": "flash.supervision.supervisor:EventHandler"},
+    "flash.teachers.spelling": {"Spelling": "flash.teachers.token_bytes:TokenBytes"},
     "flash.trackers.sinks": {"Sink": "flash._compat.retired"},
     "flash.training.algorithms": {
         "Steps": "flash.algorithms.interface",
@@ -297,6 +312,8 @@ NAMES = {
 }
 """By old module and name: the new module, and after a colon the new name, if it has one."""
 ATTRIBUTES = {
+    "flash.environments.episodes.pool": [("EpisodePool", "offer", "info")],
+    "flash.environments.episodes.session": [("LoadedEnvironment", "offer", "info")],
     "flash.environments.process": [("UserCodeProcess", "greeting", "wait_until_loaded")],
     "flash.workers.remote.tracking": [("Tracker", "ticket", "handle")],
     "flash.adapters.errand": [("Errand", "see_through", "run")],
@@ -311,6 +328,7 @@ ATTRIBUTES = {
 """By old module: a class, one of its attributes or methods, and that one's new name."""
 KEYWORDS = {
     "flash.backends.verl.child.lone_server": {"LoneServer.__init__": {"pulse": "heartbeat"}},
+    "flash.environments.episodes.session": {"Session.__init__": {"world": "loaded"}},
     "flash.runs.watchdog": {"Watchdog.__init__": {"pulse": "heartbeat"}},
     "flash.training.ahead": {"RunAhead.__init__": {"player": "collector"}},
     "flash.training.feed": {"RolloutFeed.__init__": {"roller": "collector"}},

@@ -32,7 +32,7 @@ class _CheckObserver(ConsoleObserver):
             say(f"\nThe first example: {share} are trained", "bold")
             print_mask(chat, example.tokens, example.trained)
         elif pools.environments:
-            names = [tool["function"]["name"] for tool in pools.environments.offer.tools]
+            names = [tool["function"]["name"] for tool in pools.environments.info.tools]
             say(f"\nRollouts are episodes. Tools: {', '.join(names) or 'none'}.")
         else:
             say("\nThe first prompt, as the model sees it", "bold")

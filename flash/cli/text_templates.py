@@ -39,7 +39,7 @@ def tools_data() -> dict[str, str]:
 
 
 def _demonstration(row: Row, tool: Row, chance: random.Random) -> Row:
-    from flash.environments.episodes.wording import describe_tools
+    from flash.environments.episodes.renderer import describe_tools
 
     messages = describe_tools([{"role": "user", "content": row["prompt"]}], [tool])
     for item, price in zip(row["items"], row["prices"], strict=True):

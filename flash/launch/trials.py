@@ -42,12 +42,12 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
     if not (inputs.data and inputs.chat and (pool := pools.environments)):
         return
     spec = algorithm_spec(loaded.algorithm)
-    if spec.needs_reward and not pools.rewards and "score" not in pool.offer.methods:
+    if spec.needs_reward and not pools.rewards and "score" not in pool.info.methods:
         raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
     stage = EpisodeRunner(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
     for split in inputs.data.splits:
         pool.check_columns(split.measures.columns)
-        if pool.offer.tools:
+        if pool.info.tools:
             longest = max(split.examples, key=lambda example: len(example.tokens))
             try:
                 stage.opened(longest, longest.messages)

@@ -17,7 +17,7 @@ from flash.models.facts import IMAGE_CACHE
 
 
 @dataclass(frozen=True)
-class Shown:
+class ImageSequence:
     """A sequence with images, in a batch."""
 
     tokens: np.ndarray
@@ -50,7 +50,7 @@ class Tower:
         """Told of each image, since one pass can wait long for all of its own."""
 
     @contextmanager
-    def showing(self, shown: list[Shown]) -> Iterator[None]:
+    def showing(self, shown: list[ImageSequence]) -> Iterator[None]:
         """For one forward pass."""
         if not shown:
             yield
@@ -81,7 +81,7 @@ class Tower:
                 hooks.enter_context(decoder.register_forward_pre_hook(add_levels, with_kwargs=True))
             yield
 
-    def positions(self, shown: list[Shown], positions_RW: Tensor) -> Tensor | None:
+    def positions(self, shown: list[ImageSequence], positions_RW: Tensor) -> Tensor | None:
         """With an axis each for time, height and width (M-RoPE). None where plain ones hold."""
         number = getattr(self._module.base_model, "get_rope_index", None)
         if not shown or number is None:

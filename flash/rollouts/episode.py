@@ -11,9 +11,9 @@ from flash.data.images import Image, expand
 from flash.data.prompts import Message
 from flash.data.store import Example
 from flash.engines.interface import Sampling
-from flash.environments.episodes.pool import EpisodePool, Seat
+from flash.environments.episodes.pool import EpisodeHandle, EpisodePool
+from flash.environments.episodes.renderer import TurnRenderer
 from flash.environments.episodes.session import Answer, EpisodeError
-from flash.environments.episodes.wording import Wording
 from flash.environments.scores import Completion, Score
 from flash.rollouts.turns import Lost, Turn, read_turn
 
@@ -81,7 +81,7 @@ class EpisodeRunner:
         self, chat: Chat, end_tokens: list[int], limits: RolloutConfig, pool: EpisodePool | None
     ) -> None:
         self._chat, self._limits, self._pool = chat, limits, pool
-        self._wording = Wording(chat, end_tokens)
+        self._wording = TurnRenderer(chat, end_tokens)
 
     async def play(self, example: Example, sampling: Sampling, generate: Generate) -> Episode:
         """Raises Lost. Where a reward function scores the episode, that is left to the caller."""
@@ -109,7 +109,7 @@ class EpisodeRunner:
 
     def opened(self, example: Example, messages: list[Message]) -> Example:
         """The example with the episode's prompt and tools."""
-        offered = self._pool.offer.tools if self._pool else []
+        offered = self._pool.info.tools if self._pool else []
         if messages == example.messages and not offered:
             return example
         messages, tools = self._wording.prompt(messages, offered or example.tools or [])
@@ -127,7 +127,7 @@ class EpisodeRunner:
         return replace(example, messages=messages, tokens=tokens, tools=tools)
 
     async def _take_turn(
-        self, episode: Episode, seat: Seat, sampling: Sampling, generate: Generate
+        self, episode: Episode, seat: EpisodeHandle, sampling: Sampling, generate: Generate
     ) -> bool:
         """Returns whether another follows."""
         await self._sample(episode, sampling, generate)

@@ -78,7 +78,7 @@ class EpisodeCollector:
         account = RequestCounts(requested, self.turns.retried, missing=requested - came)
         self.turns.retried = 0
         pool = self._environments
-        is_scored = bool(self.rewards or (pool and "score" in pool.offer.methods))
+        is_scored = bool(self.rewards or (pool and "score" in pool.info.methods))
         return Rollouts(groups, is_scored, seconds, 0.0, account)
 
     async def play_group(self, example: Example, size: int, sampling: Sampling) -> list[Rollout]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from flash.teachers.spelling import Spelling, continuation_encoder
+from flash.teachers.token_bytes import TokenBytes, continuation_encoder
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -29,7 +29,7 @@ class Reading:
 
 
 class Aligner:
-    def __init__(self, teacher_tokenizer: Any, teacher_spelling: Spelling) -> None:
+    def __init__(self, teacher_tokenizer: Any, teacher_spelling: TokenBytes) -> None:
         self._encoder = continuation_encoder(teacher_tokenizer)
         self._spelling = teacher_spelling
 

@@ -10,7 +10,7 @@ from flash.data.prompts import Message
 from flash.errors import RunError, first_line
 from flash.teachers.alignment import Aligner, Span
 from flash.teachers.scoring import IMPOSSIBLE, Request, Scored
-from flash.teachers.spelling import Spelling
+from flash.teachers.token_bytes import TokenBytes
 from flash.teachers.vocabulary import end_of_turn, opens_with_space, same_vocabulary
 
 NO_SIGNAL = -1
@@ -114,8 +114,8 @@ class _ByBytes:
         self, student: Chat, teacher: Chat, student_ends: list[int], teacher_ends: list[int]
     ) -> None:
         self._teacher = teacher
-        self._spelling = Spelling(student.tokenizer, "student")
-        teacher_spelling = Spelling(teacher.tokenizer, "teacher")
+        self._spelling = TokenBytes(student.tokenizer, "student")
+        teacher_spelling = TokenBytes(teacher.tokenizer, "teacher")
         self._aligner = Aligner(teacher.tokenizer, teacher_spelling)
         self._student_ends = student_ends
         self._teacher_end = end_of_turn(teacher, teacher_ends)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flash.data.chat import Chat
-from flash.teachers.spelling import Spelling
+from flash.teachers.token_bytes import TokenBytes
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _REPLY = "Welcome"
@@ -32,7 +32,7 @@ def _in_every_conversation(tokenizer: Any) -> set[int]:
     return {*prompt, tokenizer.eos_token_id}
 
 
-def opens_with_space(chat: Chat, spelling: Spelling) -> bool:
+def opens_with_space(chat: Chat, spelling: TokenBytes) -> bool:
     """Whether a reply's first token carries a space that is not part of what it says."""
     if not chat.has_template:
         return False

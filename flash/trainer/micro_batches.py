@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flash.models.tower import Shown
+from flash.models.tower import ImageSequence
 from flash.teachers.translation import Signal
 from flash.trainer.interface import TrainSequence
 from flash.trainer.packed_attention import Packing
@@ -46,7 +46,7 @@ class MicroBatch:
     teacher: TeacherTargets | None
     old_logprobs_T: Tensor | None = None
     reference_logprobs_T: Tensor | None = None
-    shown: list[Shown] = field(default_factory=list)
+    shown: list[ImageSequence] = field(default_factory=list)
     """The sequences that have images."""
     fresh_T: Tensor | None = None
     """In a run ahead, 1 for the tokens that the current weights sampled."""
@@ -89,7 +89,7 @@ def lay_out(sequences: list[TrainSequence], packing: bool, device: torch.device)
         teacher=_teacher_targets(signals, tensor) if signals else None,
         fresh_T=tensor(np.concatenate(fresh)) if fresh else None,
         shown=[
-            Shown(s.tokens, s.images, place)
+            ImageSequence(s.tokens, s.images, place)
             for place, s in zip(places, sequences, strict=True)
             if s.images
         ],

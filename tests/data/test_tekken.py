@@ -12,7 +12,7 @@ from flash.data.prepare import prepare_data
 from flash.data.tokenizer_folder import tokenizer_folder
 from flash.errors import InputError
 from flash.models.tokenizer import end_tokens, load_chat
-from flash.teachers.spelling import Spelling
+from flash.teachers.token_bytes import TokenBytes
 from tests import tiny
 from tests.tekken import END, save_tekken
 
@@ -122,7 +122,7 @@ def test_plain_text_has_a_start_and_an_end(folder):
 
 def test_a_teacher_can_read_the_tokens_bytes(folder):
     chat = chat_of(folder)
-    spelling = Spelling(chat.tokenizer, "student")
+    spelling = TokenBytes(chat.tokenizer, "student")
     [tokens] = chat.encode([chat.render_prompt([TURNS[1]])])
     assert b"".join(spelling.of(token) or b"" for token in tokens) == TURNS[1]["content"].encode()
 

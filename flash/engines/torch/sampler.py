@@ -11,7 +11,7 @@ from flash.data.chat import Chat
 from flash.data.images import Image
 from flash.engines.interface import Finished, Generated, Sampling
 from flash.models.adapted import LanguageModel
-from flash.models.tower import Shown
+from flash.models.tower import ImageSequence
 
 Prompt = tuple[tuple[int, ...], tuple[Image, ...]]
 
@@ -88,7 +88,9 @@ class TorchSampler:
         tokens_RW = self._tensor([(0,) * (width - len(p)) + p for p, _ in prompts])
         mask_RW = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p, _ in prompts])
         shown = [
-            Shown(np.array(tokens), images, row * width + np.arange(width - len(tokens), width))
+            ImageSequence(
+                np.array(tokens), images, row * width + np.arange(width - len(tokens), width)
+            )
             for row, (tokens, images) in enumerate(prompts)
             if images
         ]

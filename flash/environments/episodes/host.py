@@ -15,8 +15,8 @@ from flash.environments.episodes.limits import Runner
 from flash.environments.episodes.session import (
     NO_TURNS,
     EpisodeError,
+    LoadedEnvironment,
     Session,
-    World,
     connect_tools,
     load_code,
 )
@@ -28,15 +28,15 @@ HEARTBEAT_SECONDS = 0.5
 
 
 class _Host:
-    def __init__(self, connection: Connection, world: World) -> None:
-        self._connection, self._world = connection, world
+    def __init__(self, connection: Connection, loaded: LoadedEnvironment) -> None:
+        self._connection, self._loaded = connection, loaded
         self._sessions: dict[int, Session] = {}
 
     async def serve(self) -> None:
-        self._connection.send(self._world.offer)
+        self._connection.send(self._loaded.info)
         listening = asyncio.create_task(asyncio.to_thread(self._listen, asyncio.get_running_loop()))
         while not (await asyncio.wait([listening], timeout=HEARTBEAT_SECONDS))[0]:
-            self._send(None, self._world.runner.is_stuck)
+            self._send(None, self._loaded.runner.is_stuck)
         closing = [session.close(NO_TURNS) for session in self._sessions.values()]
         await asyncio.gather(*closing, return_exceptions=True)
 
@@ -48,7 +48,7 @@ class _Host:
     async def _respond(self, episode: int, method: str, argument: Any) -> None:
         try:
             if method == "start":
-                self._sessions[episode] = Session(self._world, argument)
+                self._sessions[episode] = Session(self._loaded, argument)
                 result = await self._sessions[episode].start()
             elif method == "close":
                 await self._sessions.pop(episode).close(argument)
@@ -70,11 +70,12 @@ def main(connection: Connection, spec: EpisodeSpec) -> None:
     async def serve() -> None:
         async with AsyncExitStack() as stack:
             try:
-                world = World(spec, environment, await connect_tools(spec, tools, stack), runner)
+                by_name = await connect_tools(spec, tools, stack)
+                loaded = LoadedEnvironment(spec, environment, by_name, runner)
             except InputError as error:
                 connection.send(error)
             else:
-                await _Host(connection, world).serve()
+                await _Host(connection, loaded).serve()
 
     def run_loop() -> None:
         try:

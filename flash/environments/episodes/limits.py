@@ -16,7 +16,7 @@ from flash.environments.user_code import user_traceback
 GRACE_SECONDS = 5
 
 
-class Overdue(BaseException):
+class TimedOut(BaseException):
     """Not an Exception, so that the user's own handlers let it pass."""
 
 
@@ -26,7 +26,7 @@ class Failed(Exception):
 
 
 class Runner:
-    """Calls raise Overdue or Failed. Make it on the main thread, and give that to `serve`."""
+    """Calls raise TimedOut or Failed. Make it on the main thread, and give that to `serve`."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -55,7 +55,7 @@ class Runner:
         threading.Thread(target=_settle, args=(outcome, function), daemon=True).start()
         if not await _arrives(outcome, seconds):
             self._abandoned.append((outcome, started + 2 * seconds))
-            raise Overdue
+            raise TimedOut
         return await _result(outcome, started + seconds - time.monotonic())
 
     async def call_on_main(self, function: Callable[[], Any], seconds: float) -> Any:
@@ -69,7 +69,7 @@ class Runner:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
                 if not await _arrives(outcome, GRACE_SECONDS):
                     os._exit(1)
-                raise Overdue
+                raise TimedOut
         return await _result(outcome, seconds)
 
     def _interruptibly(self, function: Callable[[], Any]) -> Any:
@@ -81,7 +81,7 @@ class Runner:
 
     def _interrupt(self, *_: object) -> None:
         if self._is_interruptible:
-            raise Overdue
+            raise TimedOut
 
 
 def _pending() -> Future[Any]:
@@ -115,4 +115,4 @@ async def _awaited(function: Callable[[], Any], seconds: float) -> Any:
         async with limit:
             return await function()
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        raise (Overdue() if limit.expired() else Failed(error)) from None
+        raise (TimedOut() if limit.expired() else Failed(error)) from None

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from flash.environments.episodes.limits import GRACE_SECONDS
-from flash.environments.episodes.session import EpisodeError, Offer
+from flash.environments.episodes.session import EnvironmentInfo, EpisodeError
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.pool import check_columns
 from flash.environments.process import UserCodeProcess, end_all
@@ -34,14 +34,14 @@ class EpisodePool(AbstractContextManager["EpisodePool"]):
         end_all([host.process for host in self._hosts + self._retired], GRACE_SECONDS)
 
     @cached_property
-    def offer(self) -> Offer:
+    def info(self) -> EnvironmentInfo:
         """Refuses an environment that does not load."""
-        return self._hosts[0].offer.result()
+        return self._hosts[0].info.result()
 
     def check_columns(self, columns: Mapping[str, str | None]) -> None:
-        check_columns(str(self.spec), "the environment", self.offer.required_columns, columns)
+        check_columns(str(self.spec), "the environment", self.info.required_columns, columns)
 
-    def open(self) -> "Seat":
+    def open(self) -> "EpisodeHandle":
         for index, host in enumerate(self._hosts):
             if host.failure or host.is_stuck:
                 self._retired.append(host)
@@ -49,10 +49,10 @@ class EpisodePool(AbstractContextManager["EpisodePool"]):
         for host in [host for host in self._retired if not host.episodes]:
             self._retired.remove(host)
             host.process.kill()
-        return Seat(min(self._hosts, key=lambda host: host.episodes), next(self._numbers))
+        return EpisodeHandle(min(self._hosts, key=lambda host: host.episodes), next(self._numbers))
 
 
-class Seat:
+class EpisodeHandle:
     """An episode's place in a host. Its calls are Session's, and raise EpisodeError."""
 
     def __init__(self, host: "_Host", number: int) -> None:
@@ -61,9 +61,9 @@ class Seat:
 
     async def call(self, method: str, argument: Any) -> Any:
         try:
-            if not self._host.offer.done():
-                await asyncio.shield(asyncio.wrap_future(self._host.offer))
-            self._host.offer.result()
+            if not self._host.info.done():
+                await asyncio.shield(asyncio.wrap_future(self._host.info))
+            self._host.info.result()
             result = await asyncio.wrap_future(self._host.ask(self._number, method, argument))
         finally:
             self._host.episodes -= method == "close"
@@ -77,7 +77,7 @@ class _Host:
         self.process = UserCodeProcess(f"{__package__}.host", spec, redacts_output)
         self.episodes, self.is_stuck = 0, False
         self.failure: str | None = None
-        self.offer: Future[Offer] = Future()
+        self.info: Future[EnvironmentInfo] = Future()
         self._waiting: dict[int, Future[Any]] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._listen, args=(silence_seconds,), daemon=True).start()
@@ -95,9 +95,9 @@ class _Host:
 
     def _listen(self, silence_seconds: float) -> None:
         try:
-            self.offer.set_result(self.process.wait_until_loaded())
+            self.info.set_result(self.process.wait_until_loaded())
         except InputError as error:
-            self.offer.set_exception(error)
+            self.info.set_exception(error)
             return
         try:
             self._relay(silence_seconds)

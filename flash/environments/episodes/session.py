@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from flash.data.prompts import Message
 from flash.data.store import Example
 from flash.environments.episodes.calls import Call, parse_calls
-from flash.environments.episodes.limits import Failed, Overdue, Runner
+from flash.environments.episodes.limits import Failed, Runner, TimedOut
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.episodes.tools import BadCall, Tool, file_tools, function_tool
 from flash.environments.interface import Environment
@@ -32,7 +32,7 @@ class EpisodeError(Exception):
 
 
 @dataclass(frozen=True)
-class Offer:
+class EnvironmentInfo:
     """What a host has loaded."""
 
     tools: list[dict[str, Any]]
@@ -49,7 +49,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class World:
+class LoadedEnvironment:
     """What all of a host's episodes share."""
 
     spec: EpisodeSpec
@@ -58,12 +58,14 @@ class World:
     runner: Runner
 
     @property
-    def offer(self) -> Offer:
+    def info(self) -> EnvironmentInfo:
         methods = [name for name in METHODS if hasattr(self.environment, name)]
         blank = object.__new__(self.environment)
         bound = (in_native_style(getattr(blank, name)) for name in methods)
         columns = {column: None for method in bound for column in method.required_columns}
-        return Offer([tool.schema for tool in self.tools.values()], methods, list(columns))
+        return EnvironmentInfo(
+            [tool.schema for tool in self.tools.values()], methods, list(columns)
+        )
 
 
 def load_code(spec: EpisodeSpec) -> tuple[type[Environment], list[Tool]]:
@@ -105,13 +107,13 @@ async def connect_tools(
 
 
 class Session:
-    def __init__(self, world: World, example: Example) -> None:
-        self._world, self._example = world, example
+    def __init__(self, loaded: LoadedEnvironment, example: Example) -> None:
+        self._loaded, self._example = loaded, example
         self._instance: Environment | None = None
 
     async def start(self) -> list[Message]:
         """The episode's prompt."""
-        self._instance = await self._guarded("__init__", self._world.environment)
+        self._instance = await self._guarded("__init__", self._loaded.environment)
         opening, prompt = await self._method("start", NO_TURNS), self._example.messages
         if opening is not None:
             kept = prompt[:-1] if isinstance(opening, str) else []
@@ -119,7 +121,7 @@ class Session:
         return self._example.messages
 
     async def answer(self, so_far: Completion) -> Answer:
-        if calls := parse_calls(so_far.text, self._world.tools) if self._world.tools else []:
+        if calls := parse_calls(so_far.text, self._loaded.tools) if self._loaded.tools else []:
             results = await asyncio.gather(*map(self._use_tool, calls))
             replies = [
                 {"role": "tool", "name": call.name, "content": self._clipped(text)}
@@ -141,10 +143,10 @@ class Session:
         return await self._guarded(name, in_native_style(method).bound(self._example, so_far))
 
     async def _guarded(self, name: str, function: Callable[[], Any]) -> Any:
-        runner, limit = self._world.runner, self._world.spec.timeout_seconds
+        runner, limit = self._loaded.runner, self._loaded.spec.timeout_seconds
         try:
             return await (runner.call_on_main if name == "score" else runner.call)(function, limit)
-        except Overdue:
+        except TimedOut:
             raise EpisodeError(
                 f"The environment's {name}() took over {limit:g} s. See reward.timeout_seconds."
             ) from None
@@ -153,20 +155,20 @@ class Session:
 
     async def _use_tool(self, call: Call) -> tuple[str, bool]:
         """What the model reads, and whether that is an error."""
-        limit = self._world.spec.tools.timeout_seconds
+        limit = self._loaded.spec.tools.timeout_seconds
         try:
-            result = await self._world.runner.call(self._bound(call), limit)
+            result = await self._loaded.runner.call(self._bound(call), limit)
             return result if isinstance(result, str) else _as_json(result), False
         except BadCall as refusal:
             fault = str(refusal)
-        except Overdue:
+        except TimedOut:
             fault = f"{call.name} took over {limit:g} s."
         except Failed as failure:
             fault = failure.summary.removeprefix("BadCall: ")
         return f"Error: {fault}", True
 
     def _bound(self, call: Call) -> Callable[[], Any]:
-        tools = self._world.tools
+        tools = self._loaded.tools
         if call.problem:
             raise BadCall(call.problem)
         if call.name not in tools:
@@ -176,7 +178,7 @@ class Session:
         return partial(tool.function, *[self._instance] * tool.is_method, **tool.arguments(call))
 
     def _clipped(self, text: str) -> str:
-        limit = self._world.spec.tools.max_output_characters
+        limit = self._loaded.spec.tools.max_output_characters
         extra = len(text) - limit
         return text if extra <= 0 else f"{text[:limit]}\n[{extra} more characters]"
 

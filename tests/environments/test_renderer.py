@@ -1,7 +1,7 @@
 import pytest
 
 from flash.data.chat import Chat
-from flash.environments.episodes.wording import Wording
+from flash.environments.episodes.renderer import TurnRenderer
 from tests import tiny
 
 TOOLS = [{"type": "function", "function": {"name": "lookup", "parameters": {}}}]
@@ -20,12 +20,12 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_template_shows_tools_and_results_as_its_whole_rendering_would(tmp_path, name):
     chat = Chat(tiny.save_tokenizer(tmp_path, TEMPLATES[name]))
-    wording = Wording(chat, [tiny.END])
-    messages, tools = wording.prompt(ASKED, TOOLS)
-    shown = wording.replies(RESULTS)
+    renderer = TurnRenderer(chat, [tiny.END])
+    messages, tools = renderer.prompt(ASKED, TOOLS)
+    shown = renderer.replies(RESULTS)
 
     opening, said = chat.encode([chat.render_prompt(messages, tools), "Well"])
-    joined = [*opening, *said, tiny.END, *wording.between_turns(tiny.END, shown)]
+    joined = [*opening, *said, tiny.END, *renderer.between_turns(tiny.END, shown)]
 
     whole = chat.render_prompt([*messages, {"role": "assistant", "content": "Well"}, *shown], tools)
     assert [joined] == chat.encode([whole])

@@ -23,7 +23,7 @@ def describe_tools(messages: list[Message], tools: list[Any]) -> list[Message]:
     return [{"role": "system", "content": f"{message_text(messages[0])}\n\n{text}"}, *messages[1:]]
 
 
-class Wording:
+class TurnRenderer:
     def __init__(self, chat: Chat, end_tokens: list[int]) -> None:
         self._chat, self._end_tokens = chat, end_tokens
         added = chat.tokenizer.added_tokens_decoder.values()

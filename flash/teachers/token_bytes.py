@@ -16,7 +16,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class Spelling:
+class TokenBytes:
     def __init__(self, tokenizer: Any, owner: str) -> None:
         self._core: Any = getattr(tokenizer, "backend_tokenizer", None)
         description = {} if self._core is None else json.loads(self._core.to_str())

@@ -1,6 +1,7 @@
 """Errors that users read. Each says what is wrong, where, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Literal
 
@@ -35,6 +36,16 @@ class RunError(FlashError):
     def __init__(self, message: str = "", kind: FailureKind = "guard") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+@contextmanager
+def explaining_os_errors(
+    problem: str, advice: str = "", kind: type[FlashError] = InputError
+) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem} ({error.strerror}). {advice}".rstrip()) from None
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

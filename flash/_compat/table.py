@@ -143,7 +143,7 @@ NAMES = {
     "flash.adapters.errand": {"Errand": "flash.supervision.task:SupervisedTask"},
     "flash.backends.launch": {
         "EVENTS_VARIABLE": "flash.runs.events",
-        "CLUSTER_VARIABLE": "flash.hardware.nodes",
+        "CLUSTER_VARIABLE": "flash.hardware.machine",
         "ENGINE_VENDOR": "flash.backends.environment",
         "environment_for_every_node": "flash.backends.environment",
     },
@@ -236,7 +236,10 @@ NAMES = {
         "forget_offers": "flash.supervision.stacks",
     },
     "flash.runs.stopping": {"Stopped": "flash.errors"},
-    "flash.runs.supervisor": {"Observer": "flash.supervision.supervisor:EventHandler"},
+    "flash.runs.supervisor": {
+        "STOP_SIGNALS": "flash.supervision.stopping",
+        "Observer": "flash.supervision.supervisor:EventHandler",
+    },
     "flash.teachers.spelling": {"Spelling": "flash.teachers.token_bytes:TokenBytes"},
     "flash.trackers.sinks": {"Sink": "flash._compat.retired"},
     "flash.training.algorithms": {
@@ -276,7 +279,7 @@ NAMES = {
     },
     "flash.workers.caution": {"more_cautious": "flash.launch.oom_replan:lower_memory_plan"},
     "flash.workers.compatibility": {"Earlier": "flash.launch.recorded_inputs:RecordedInputs"},
-    "flash.workers.hosting": {"hosting_nodes": "flash.hardware.nodes"},
+    "flash.workers.hosting": {"hosting_nodes": "flash.hardware.machine"},
     "flash.workers.inputs": {"reward_pool": "flash._compat.retired"},
     "flash.workers.local": {
         "PACKAGES": "flash.hardware.packages",

@@ -10,8 +10,7 @@ from pathlib import Path
 from flash.environments.process import python_module
 from flash.hardware.machine import driver_version, this_machine
 from flash.hardware.packages import installed_versions
-from flash.hardware.requirements import Finding as Finding
-from flash.hardware.requirements import gpu_findings, libcuda_version
+from flash.hardware.requirements import Finding, gpu_findings, libcuda_version
 from flash.units import GIB, gib
 
 TESTED_GPU_STACK = {"verl": "0.9.1", "vllm": "0.24.0"}

@@ -1,6 +1,7 @@
 """Reads this machine's GPUs, CPUs and memory, without importing torch."""
 
 import csv
+import json
 import math
 import os
 import platform
@@ -14,10 +15,11 @@ import psutil
 
 from flash.hardware.facts import Machine, MeasuredMachine
 from flash.hardware.gpus import UNKNOWN_CAPABILITY, Gpu, lookup_gpu
-from flash.hardware.nodes import hosting_nodes
 from flash.hardware.toolkit import can_use_flashinfer
 from flash.units import MIB
 
+CLUSTER_VARIABLE = "FLASH_RAY_CLUSTER"
+"""On several nodes: the cluster's address, and the namespace and names of the GPUs reserved."""
 CGROUP = Path("/sys/fs/cgroup")
 QUERY_SECONDS = 60
 _FIELDS = "index,uuid,name,memory.total,memory.used"
@@ -53,6 +55,11 @@ def this_machine(gpus: int = 1) -> Machine:
         has_mps=sys.platform == "darwin" and platform.machine() == "arm64",
         nodes=nodes,
     )
+
+
+def hosting_nodes() -> int:
+    cluster = os.environ.get(CLUSTER_VARIABLE)
+    return len(json.loads(cluster)["groups"]) if cluster else 1
 
 
 def local_gpus() -> list[Gpu]:

@@ -1,6 +1,7 @@
 """The versions of the libraries that a run depends on."""
 
 import platform
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from flash import __version__
@@ -9,11 +10,8 @@ PACKAGES = ("torch", "transformers", "peft", "verl", "vllm", "ray")
 
 
 def installed_versions() -> dict[str, str | None]:
-    def find(package: str) -> str | None:
-        try:
-            return version(package)
-        except PackageNotFoundError:
-            return None
-
-    own = {"flash": __version__, "python": platform.python_version()}
-    return own | {package: find(package) for package in PACKAGES}
+    found = {"flash": __version__, "python": platform.python_version()} | dict.fromkeys(PACKAGES)
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -1,11 +1,18 @@
-"""Ends every process that a child started, and no other."""
+"""Starts a child, and ends every process that it started and no other."""
 
 import os
 import signal
+import subprocess
+import threading
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
+
+from flash.redact import copy_redacted
 
 GRACE_SECONDS = 3
 
@@ -52,6 +59,42 @@ class ProcessFamily:
                 if os.getsid(process.pid) == self._leader:
                     self._seen.add(process)
         return [p for p in self._seen if p.pid != os.getpid() and _is_alive(p)]
+
+
+class ChildProcess(subprocess.Popen[bytes]):
+    """Leads a session of its own. Its input closes if this process dies, which tells it to end."""
+
+    def __init__(
+        self, command: list[str], variables: Mapping[str, str], cwd: Path | None = None
+    ) -> None:
+        super().__init__(
+            command,
+            cwd=cwd,
+            env={**os.environ, **variables},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.family = ProcessFamily(self.pid)
+        self._copier: threading.Thread | None = None
+
+    def copy_output(self, write: Callable[[bytes], object]) -> None:
+        self._copier = threading.Thread(
+            target=copy_redacted, args=(self.stdout, write), daemon=True
+        )
+        self._copier.start()
+
+    def end(self) -> None:
+        self.family.end()
+        self.wait()
+        if self._copier:
+            self._copier.join(timeout=5)
+            self.stdout = None  # The copier closes it, and may be blocked on it.
+
+    def __exit__(self, *details: Any) -> None:
+        self.end()
+        super().__exit__(*details)
 
 
 def _is_alive(process: psutil.Process) -> bool:

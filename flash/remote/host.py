@@ -6,7 +6,6 @@ It can start on any machine at any time, and goes on from whatever the store hol
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
@@ -15,12 +14,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from flash.errors import FlashError, InputError
-from flash.hardware.processes import ProcessFamily
-from flash.redact import SHIPPED_ROOT, copy_redacted, keep_secret
+from flash.errors import FlashError, InputError, explaining_os_errors
+from flash.hardware.processes import ChildProcess
+from flash.redact import SHIPPED_ROOT, keep_secret
 from flash.remote import mirror, shipping
 from flash.remote.hosting import shipped
 from flash.remote.job_spec import CANCELLED, NOW, SAVE, JobResult, JobSpec, Status, job_file
@@ -59,8 +59,7 @@ def host(store: Store, job: str) -> JobResult:
 
 def conclude(store: Store, job: str, ending: JobResult) -> JobResult:
     """Ends a job on which no machine is working."""
-    earlier = Status.read(store, job) or Status("", 0.0)
-    replace(earlier, note="", time=time.time(), ending=ending).write(store, job)
+    Status.update(store, job, note="", ending=ending)
     return ending
 
 
@@ -69,6 +68,7 @@ class _Host:
         self._store, self._spec, self._worker = store, spec, spec.worker
         self._began = time.monotonic() - earlier.machine_seconds
         self._began -= UNSEEN_SECONDS if spec.max_seconds else 0
+        self._deadline = self._began + (spec.max_seconds or float("inf"))
         self._status = replace(earlier, has_started=True)
         self._request: bytes | None = None
         self._is_over_the_cap = False
@@ -76,21 +76,21 @@ class _Host:
         self._run = RunDirectory(shipped(self._folder, spec.run))
 
     def run(self) -> JobResult:
-        self._report("fetching the job's files", insist=True)
-        parts = self._insist(lambda: shipping.receive(self._store, self._spec.job, self._folder))
-        self._insist(lambda: mirror.pull(self._store, self._run, lambda _: True))
-        with self._keeping_in_touch():
+        self._retry(lambda: self._write_status("fetching the job's files"))
+        parts = self._retry(lambda: shipping.receive(self._store, self._spec.job, self._folder))
+        self._retry(lambda: mirror.pull(self._store, self._run, lambda _: True))
+        with self._syncing():
             ending = self._work()
         if self._is_over_the_cap and ending.code:
             ending = JobResult(1, _OVER_THE_CAP)
         try:
-            self._insist(lambda: mirror.push(self._run, self._store, is_last=True))
+            self._retry(lambda: mirror.push(self._run, self._store, is_last=True))
         except Unreachable as error:
             raise FlashError(
                 f"{error}\nThe run is left on the worker, in {self._run.path}."
             ) from None
         self._status = replace(self._status, ending=ending)
-        self._report("", insist=True)
+        self._retry(lambda: self._write_status(""))
         with suppress(Unreachable):
             shipping.discard(self._store, self._spec.job, parts)
         shutil.rmtree(self._folder.parent, ignore_errors=True)
@@ -99,14 +99,10 @@ class _Host:
     def _make_folder(self) -> Path:
         """A new one for each start, in case a machine that was given up on still writes."""
         parent = Path(self._worker.shared_folder or tempfile.gettempdir(), self._spec.job)
-        try:
+        advice = "Set worker.shared_folder to a folder that it can."
+        with explaining_os_errors(f"The worker cannot write to {parent.parent}", advice):
             parent.mkdir(mode=0o700, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix="", dir=parent))
-        except OSError as error:
-            raise InputError(
-                f"The worker cannot write to {parent.parent} ({error.strerror}). Set "
-                "worker.shared_folder to a folder that it can."
-            ) from None
 
     def _work(self) -> JobResult:
         spec, python = self._spec, Path(sys.executable)
@@ -142,28 +138,12 @@ class _Host:
             print(line.decode(), end="", flush=True)
 
         (folder := shipped(self._folder, home_folder)).mkdir(parents=True, exist_ok=True)
-        with subprocess.Popen(
-            command,
-            cwd=folder,
-            env=os.environ | self._variables(),
-            stdin=subprocess.PIPE,  # It ends when this closes.
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        ) as process:
-            copier = threading.Thread(
-                target=copy_redacted, args=(process.stdout, show), daemon=True
-            )
-            copier.start()
-            family = ProcessFamily(process.pid)
-            try:
-                self._await(process)
-            finally:
-                family.end()
-            copier.join(timeout=5)
+        with ChildProcess(command, self._variables(), folder) as process:
+            process.copy_output(show)
+            self._await(process)
         return process.returncode, "\n".join(tail)
 
-    def _await(self, process: subprocess.Popen[bytes]) -> None:
+    def _await(self, process: ChildProcess) -> None:
         passed_on, deadline = None, float("inf")
         while process.poll() is None and time.monotonic() < deadline:
             if (request := self._wanted_stop()) != passed_on:
@@ -176,7 +156,7 @@ class _Host:
             time.sleep(0.1)
 
     def _wanted_stop(self) -> bytes | None:
-        left = (self._spec.max_seconds or float("inf")) - (time.monotonic() - self._began)
+        left = self._deadline - time.monotonic()
         if left < SAVING_SECONDS and self._request != NOW:
             self._is_over_the_cap |= self._request is None
             self._request = NOW if left < KILL_SECONDS else SAVE
@@ -189,7 +169,7 @@ class _Host:
         return variables
 
     @contextmanager
-    def _keeping_in_touch(self) -> Iterator[None]:
+    def _syncing(self) -> Iterator[None]:
         """On threads, so that slow storage cannot delay the spending cap."""
         is_over = threading.Event()
 
@@ -198,9 +178,10 @@ class _Host:
                 with suppress(Unreachable, OSError):
                     work()
 
-        chores = [(self._listen, POLL_SECONDS), (self._push, PUSH_SECONDS)]
-        threads = [threading.Thread(target=repeat, args=chore, daemon=True) for chore in chores]
-        self._insist(self._listen)
+        push = partial(mirror.push, self._run, self._store)
+        tasks = [(self._listen, POLL_SECONDS), (push, PUSH_SECONDS)]
+        threads = [threading.Thread(target=repeat, args=task, daemon=True) for task in tasks]
+        self._retry(self._listen)
         for thread in threads:
             thread.start()
         try:
@@ -217,26 +198,22 @@ class _Host:
         if time.time() - self._status.time > HEARTBEAT_SECONDS:
             self._report(self._status.note)
 
-    def _push(self) -> None:
-        mirror.push(self._run, self._store)
+    def _report(self, note: str) -> None:
+        with suppress(Unreachable):
+            self._write_status(note)
 
-    def _report(self, note: str, insist: bool = False) -> None:
+    def _write_status(self, note: str) -> None:
         seconds = time.monotonic() - self._began
         self._status = replace(self._status, note=note, time=time.time(), machine_seconds=seconds)
-        if insist:
-            self._insist(lambda: self._status.write(self._store, self._spec.job))
-            return
-        with suppress(Unreachable):
-            self._status.write(self._store, self._spec.job)
+        self._status.write(self._store, self._spec.job)
 
-    def _insist(self, work: Callable[[], T]) -> T:
+    def _retry(self, work: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + 60 * self._worker.wait_minutes, 1.0
         while True:
             try:
                 return work()
             except Unreachable:
-                is_spent = time.monotonic() - self._began > (self._spec.max_seconds or float("inf"))
-                if is_spent or time.monotonic() + pause > deadline:
+                if time.monotonic() > self._deadline or time.monotonic() + pause > deadline:
                     raise
             time.sleep(pause)
             pause = min(2 * pause, 30.0)

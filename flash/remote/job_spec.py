@@ -1,7 +1,8 @@
 """What the two sides tell each other about one job: one `flash train` or `flash runs resume`."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import time
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from flash import __version__
@@ -88,6 +89,10 @@ class Status:
 
     def write(self, store: Store, job: str) -> None:
         store.write(job_file(job, "status.json"), json.dumps(redact_values(asdict(self))).encode())
+
+    @classmethod
+    def update(cls, store: Store, job: str, **changes: Any) -> None:
+        replace(cls.read(store, job) or cls("", 0.0), time=time.time(), **changes).write(store, job)
 
     @classmethod
     def read(cls, store: Source, job: str) -> "Status | None":

@@ -30,7 +30,7 @@ Manifest = dict[str, list[str]]
 """Each file's blocks, by their digests."""
 
 
-class _Overtaken(Exception):
+class _ChangedWhileRead(Exception):
     """The other side went on while its files were being read."""
 
 
@@ -71,7 +71,7 @@ def pull(store: Source, run: RunDirectory, wants: Callable[[str], bool]) -> Mani
     """Brings every record, and the folders of weights that are wanted, to the stored state."""
     for _ in range(TRIES):
         manifest = read_manifest(store)
-        with suppress(_Overtaken):
+        with suppress(_ChangedWhileRead):
             _fetch(store, run, manifest, wants)
             return manifest
     raise Unreachable("The stored run kept changing while it was read, or is damaged.")
@@ -132,10 +132,10 @@ def _fetch_weights(store: Source, target: Path, files: Manifest) -> None:
     with whole_folder(target) as draft:
         for name, digests in files.items():
             if (data := store.read(name) if digests else b"") is None:
-                raise _Overtaken
+                raise _ChangedWhileRead
             (path := draft / Path(name).name).write_bytes(data)
             if list(map(_digest, _blocks(path))) != digests:
-                raise _Overtaken
+                raise _ChangedWhileRead
         shutil.rmtree(target, ignore_errors=True)
 
 
@@ -143,7 +143,7 @@ def _fetch_record(store: Source, path: Path, digests: list[str]) -> None:
     def block(digest: str) -> bytes:
         data = store.read(_block_name(digest))
         if data is None or _digest(data) != digest:
-            raise _Overtaken
+            raise _ChangedWhileRead
         return data
 
     if (own := _digests_if_any(path)) == digests:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from flash.errors import InputError
+from flash.errors import explaining_os_errors
 from flash.hardware import locks
 from flash.remote import mirror
 from flash.remote.job_spec import CANCELLED, JobResult, Status
@@ -120,15 +120,11 @@ class JobMonitor:
             # The worker may have had its say in between.
             if ending and (status := Status.read(store, job)):
                 ending = status.ending or ending
-        try:
+        advice = "The worker keeps the run's files; mend that, and try again."
+        with explaining_os_errors(f"{self._run.path}: cannot be written", advice):
             manifest = mirror.pull(
                 store, self._run, lambda name: bool(ending) or name == checkpoint
             )
-        except OSError as error:
-            raise InputError(
-                f"{self._run.path}: cannot be written ({error.strerror}). The worker keeps the "
-                "run's files; mend that, and try again."
-            ) from None
         if ending and ending.code == 0 and not manifest:
             raise Unreachable("The run has succeeded, but its files are not in its storage.")
         handle = self.handle
@@ -172,10 +168,8 @@ class JobMonitor:
     @contextmanager
     def _fetch_lock(self) -> Iterator[bool]:
         """One process fetches at a time. Gives whether this job is still the run's, and away."""
-        try:
+        with explaining_os_errors(f"{self._run.path}: cannot be written", kind=Unreachable):
             lock = (self._run.path / ".fetch").open("ab")
-        except OSError as error:
-            raise Unreachable(f"{self._run.path}: cannot be written ({error.strerror}).") from None
         with lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             handle = JobHandle.read(self._run)

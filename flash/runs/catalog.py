@@ -8,7 +8,7 @@ from statistics import median
 
 from flash.config import RUNS_FOLDER
 from flash.errors import InputError, suggest
-from flash.runs.directory import RunDirectory
+from flash.runs.directory import OUTPUT_ADVICE, RunDirectory
 from flash.runs.jsonl import Follower, Record
 
 
@@ -22,9 +22,8 @@ def new_run(algorithm: str) -> RunDirectory:
             return RunDirectory(path)
         except OSError as error:
             if not path.exists():
-                raise InputError(
-                    f"{path}: cannot be made ({error.strerror}). Set 'output' to another folder."
-                ) from None
+                problem = f"{path}: cannot be made ({error.strerror})."
+                raise InputError(f"{problem} {OUTPUT_ADVICE}") from None
 
 
 def list_runs(folder: Path = RUNS_FOLDER) -> list[Record]:

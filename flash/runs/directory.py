@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, Any
 
-from flash.errors import InputError
+from flash.errors import InputError, explaining_os_errors
 from flash.hardware import locks
 from flash.redact import redact_values
 from flash.runs.jsonl import Follower, Record
@@ -22,62 +22,38 @@ FORMAT = 1
 READER_SECONDS = 0.5
 WORKERS_SECONDS = 60.0
 RESERVE_BYTES = 1 << 16
+OUTPUT_ADVICE = "Set 'output' to another folder."
 _BEFORE_THE_RECORD = {"logs", "config.yaml", "plan.json", "inputs.json", "start"}
+
+
+class _RunPath:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "RunDirectory | None", _: object = None) -> Path:
+        return run.path / self._name if run else Path(self._name)
 
 
 @dataclass(frozen=True)
 class RunDirectory:
     path: Path
 
-    @property
-    def record_file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def samples_file(self) -> Path:
-        return self.path / "samples.jsonl"
-
-    @property
-    def events_file(self) -> Path:
-        return self.path / "logs" / "events.jsonl"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "logs" / "train.log"
-
-    @property
-    def adapter(self) -> Path:
-        return self.path / "adapter"
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def start_adapter(self) -> Path:
-        """A copy of lora.init_from, whose own folder may be pruned before this run resumes."""
-        return self.path / "start"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / ".stop"
-
-    @property
-    def heartbeat_file(self) -> Path:
-        return self.path / "logs" / ".heartbeat"
-
-    @property
-    def ticket_file(self) -> Path:
-        """Says which remote worker has, or last had, the run."""
-        return self.path / "remote.json"
+    record_file = _RunPath("run.json")
+    config_file = _RunPath("config.yaml")
+    metrics_file = _RunPath("metrics.jsonl")
+    samples_file = _RunPath("samples.jsonl")
+    adapter = _RunPath("adapter")
+    start_adapter = _RunPath("start")
+    """A copy of lora.init_from, whose own folder may be pruned before this run resumes."""
+    ticket_file = _RunPath("remote.json")
+    """Says which remote worker has, or last had, the run."""
+    events_file = _RunPath("logs/events.jsonl")
+    log_file = _RunPath("logs/train.log")
+    heartbeat_file = _RunPath("logs/.heartbeat")
+    lock_file = _RunPath(".lock")
+    stop_file = _RunPath(".stop")
+    _reserve_file = _RunPath(".reserve")
+    _workers_file = _RunPath("logs/.workers")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
@@ -101,7 +77,7 @@ class RunDirectory:
         """
         self.check_unused()
         with ExitStack() as stack:
-            try:
+            with explaining_os_errors(f"{self.path}: cannot be made", OUTPUT_ADVICE):
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(self.own(self._in_use()))
                 if self._holds_files():
@@ -109,11 +85,6 @@ class RunDirectory:
                 self.log_file.parent.mkdir(exist_ok=True)
                 fill()
                 self.write_json("run.json", {"format": FORMAT, "state": "running", **record})
-            except OSError as error:
-                raise InputError(
-                    f"{self.path}: cannot be made ({error.strerror}). "
-                    "Set 'output' to another folder."
-                ) from None
             yield
 
     @contextmanager
@@ -122,13 +93,9 @@ class RunDirectory:
         from flash.runs.owner import sign  # Listing runs need not wait for psutil.
 
         with ExitStack() as stack:
-            try:
+            advice = "Copy it to a folder of your own."
+            with explaining_os_errors(f"{self.path}: cannot be written", advice):
                 lock = stack.enter_context(self.lock_file.open("ab", buffering=0))
-            except OSError as error:
-                raise InputError(
-                    f"{self.path}: cannot be written ({error.strerror}). Copy it to a folder of "
-                    "your own."
-                ) from None
             if not locks.take(lock, READER_SECONDS) or self.is_away():
                 raise refusal or InputError(
                     f"{self.path} is running, and a run has one owner. Follow it with "
@@ -217,14 +184,6 @@ class RunDirectory:
         draft.write_text(text, encoding="utf-8")
         flush_to_disk([draft])
         draft.replace(self.path / name)
-
-    @property
-    def _reserve_file(self) -> Path:
-        return self.path / ".reserve"
-
-    @property
-    def _workers_file(self) -> Path:
-        return self.path / "logs" / ".workers"
 
     def _await_workers(self) -> None:
         with suppress(FileNotFoundError), self._workers_file.open("r+b") as hold:

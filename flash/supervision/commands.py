@@ -10,7 +10,7 @@ from flash.backends.environment import (
 )
 from flash.config.algorithms import algorithm_spec
 from flash.environments.process import python_module
-from flash.hardware.nodes import CLUSTER_VARIABLE
+from flash.hardware.machine import CLUSTER_VARIABLE
 from flash.runs.job import Job, job_file
 from flash.supervision.standby import Launch, dismiss_unless
 

@@ -3,6 +3,7 @@
 import re
 import signal
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 from flash.errors import FailureKind, RunError
@@ -31,7 +32,7 @@ def diagnose(
 ) -> RunError:
     """Why a child ended, from its errors, its exit code, and its log from the offset `since`."""
     if errors:
-        return _own_account(errors)
+        return _reported_failure(errors)
     if exit_code == DISK_FULL_EXIT_CODE:
         return RunError(f"The disk is full. {DISK_FULL}", "disk_full")
     if exit_code == -signal.SIGKILL and host_had_memory:
@@ -65,14 +66,12 @@ def oom_kills() -> int | None:
     return None
 
 
-def _own_account(errors: list[Record]) -> RunError:
+def _reported_failure(errors: list[Record]) -> RunError:
     """Flash's own verdict, a lack of room, or else the first error, which later ones echo."""
-    explained, failures = [], []
-    for error in errors:
-        failure = RunError(error["message"], error.get("kind") or classify_text(error["message"]))
-        failures.append(failure)
-        if error["explained"]:
-            explained.append(failure)
+    failures = [
+        RunError(e["message"], e.get("kind") or classify_text(e["message"])) for e in errors
+    ]
+    explained = list(compress(failures, (error["explained"] for error in errors)))
     verdicts = [failure for failure in explained if failure.kind != "infrastructure"]
     no_room = [failure for failure in failures if failure.kind in ADVICE]
     chosen = (verdicts or no_room or explained or failures)[0]

@@ -19,18 +19,18 @@ SPY_SECONDS = 10
 def collect_stacks(run: RunDirectory, processes: list[psutil.Process]) -> str:
     with ThreadPoolExecutor(8) as threads:
         ordered = sorted(processes, key=lambda process: process.pid)
-        return "\n".join(threads.map(lambda process: _account(run, process), ordered))
+        return "\n".join(threads.map(lambda process: _stacks_of(run, process), ordered))
 
 
 def forget_offers(run: RunDirectory) -> None:
     shutil.rmtree(stacks_folder(run), ignore_errors=True)
 
 
-def _account(run: RunDirectory, process: psutil.Process) -> str:
+def _stacks_of(run: RunDirectory, process: psutil.Process) -> str:
     try:
         heading = f"== process {process.pid}, {process.name()}, {process.status()}"
-        offer = stacks_folder(run) / str(process.pid)
-        stacks = (_ask(process, offer) if offer.exists() else "") or _spy(process)
+        dump_file = stacks_folder(run) / str(process.pid)
+        stacks = (_ask(process, dump_file) if dump_file.exists() else "") or _spy(process)
     except (psutil.Error, OSError):
         return f"== process {process.pid} has ended\n"
     return f"{heading}\n{stacks.strip() or 'It gave no Python stack.'}\n"

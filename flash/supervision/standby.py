@@ -1,12 +1,10 @@
 """Starts a backend's process, if possible before its job is ready, so that it imports meanwhile."""
 
-import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from flash.hardware.processes import ProcessFamily
+from flash.hardware.processes import ChildProcess
 
 
 @dataclass(frozen=True)
@@ -15,47 +13,38 @@ class Launch:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-_waiting: list[tuple[Launch, subprocess.Popen[bytes]]] = []
+_waiting: dict[ChildProcess, Launch] = {}
 
 
 @contextmanager
 def standing_by(launch: Launch) -> Iterator[None]:
     """Within this, `start` takes over the waiting process if it is given an equal launch."""
-    entry = (launch, _spawn(launch))
-    _waiting.append(entry)
+    _waiting[child := _spawn(launch)] = launch
     try:
         yield
     finally:
-        if entry in _waiting:
-            _dismiss(entry)
+        if child in _waiting:
+            _dismiss(child)
 
 
 def dismiss_unless(launch: Launch) -> None:
     """Call this before writing a job: a process that waits for another launch would run it too."""
-    for entry in [entry for entry in _waiting if entry[0] != launch]:
-        _dismiss(entry)
+    for child in [child for child in _waiting if _waiting[child] != launch]:
+        _dismiss(child)
 
 
-def start(launch: Launch) -> subprocess.Popen[bytes]:
-    for entry in _waiting:
-        if entry[0] == launch:
-            _waiting.remove(entry)
-            return entry[1]
+def start(launch: Launch) -> ChildProcess:
+    for child in _waiting:
+        if _waiting[child] == launch:
+            del _waiting[child]
+            return child
     return _spawn(launch)
 
 
-def _dismiss(entry: tuple[Launch, subprocess.Popen[bytes]]) -> None:
-    _waiting.remove(entry)
-    with entry[1] as child:
-        ProcessFamily(child.pid).end()
+def _dismiss(child: ChildProcess) -> None:
+    with child:
+        del _waiting[child]
 
 
-def _spawn(launch: Launch) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        launch.command,
-        env=os.environ | launch.environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
+def _spawn(launch: Launch) -> ChildProcess:
+    return ChildProcess(launch.command, launch.environment)

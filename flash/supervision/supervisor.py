@@ -1,17 +1,14 @@
 """Runs a backend as a child process, follows its files, and leaves nothing running."""
 
-import subprocess
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import IO
 
 from flash.errors import RunError
-from flash.hardware.processes import ProcessFamily
-from flash.redact import copy_redacted, redact
+from flash.hardware.processes import ChildProcess, ProcessFamily
+from flash.redact import redact
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
 from flash.runs.heartbeat import Heartbeat
@@ -20,9 +17,7 @@ from flash.supervision.failures import diagnose, oom_kills
 from flash.supervision.journal import Journal
 from flash.supervision.reaper import reaper
 from flash.supervision.stacks import collect_stacks, forget_offers
-from flash.supervision.standby import Launch as Launch
-from flash.supervision.standby import start
-from flash.supervision.stopping import STOP_SIGNALS as STOP_SIGNALS
+from flash.supervision.standby import Launch, start
 from flash.supervision.stopping import StopRequests
 from flash.supervision.watchdog import Watchdog
 
@@ -74,7 +69,13 @@ class Attempt:
         run, kills = self._run, oom_kills()
         with run.log_file.open("ab", buffering=0) as log:
             since, child = log.tell(), start(launch)
-            hang = self._see_out(child, log)
+            child.copy_output(log.write)
+            with child, reaper(child.pid, run, self._scratch):
+                try:
+                    hang = self._watch(child)
+                finally:
+                    child.family.end()  # While the reaper can still take over.
+                    forget_offers(run)
         self._relay()
         if child.returncode == 0 and self.events_of("finished"):
             return
@@ -85,33 +86,16 @@ class Attempt:
         had_memory = kills is not None and oom_kills() == kills
         raise diagnose(self.events_of("error"), child.returncode, run.log_file, since, had_memory)
 
-    def _see_out(self, child: subprocess.Popen[bytes], log: IO[bytes]) -> RunError | None:
-        family = ProcessFamily(child.pid)
-        copier = threading.Thread(target=copy_redacted, args=(child.stdout, log.write), daemon=True)
-        copier.start()
-        try:
-            with reaper(child.pid, self._run, self._scratch):
-                try:
-                    return self._watch(child, family)
-                finally:
-                    family.end()
-        finally:
-            assert child.stdin
-            child.stdin.close()
-            child.wait()
-            copier.join(timeout=5)
-            forget_offers(self._run)
-
-    def _watch(self, child: subprocess.Popen[bytes], family: ProcessFamily) -> RunError | None:
+    def _watch(self, child: ChildProcess) -> RunError | None:
         """Until the child ends or is to be ended. Returns the failure, if it hung."""
         for polls in count():
             if polls % POLLS_PER_CENSUS == 0:
-                self._watchdog.observe_processes(family.observe())
+                self._watchdog.observe_processes(child.family.observe())
             self._relay()
             if child.poll() is not None or (self._stop.is_asked and not self._awaits_a_save()):
                 break
             if self._watchdog.has_expired():
-                return self._hang(family)
+                return self._hang(child.family)
             time.sleep(POLL_SECONDS)
         return None
 

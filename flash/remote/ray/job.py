@@ -10,7 +10,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +76,9 @@ class JobDriver:
         theirs = self._storage or HeadStore(_log_store(self._job))
         losses, furthest, note = 0, 0, f"waiting for {needs}"
         while True:
-            self._note(note)
+            Status.update(self._store, self._job, note=note)
             with self._reserved(needs) as groups:
-                if ending := self._attend(groups, theirs):
+                if ending := self._run_host(groups, theirs):
                     return ending
             newest = max(mirror.checkpoint_steps(mirror.read_manifest(self._store)), default=0)
             losses, furthest = 1 if newest > furthest else losses + 1, newest
@@ -110,7 +109,7 @@ class JobDriver:
             for group in groups.values():
                 ray.util.remove_placement_group(group)
 
-    def _attend(self, groups: dict[str, Any], store: Store | str) -> JobResult | None:
+    def _run_host(self, groups: dict[str, Any], store: Store | str) -> JobResult | None:
         """None if a node was lost."""
         try:
             task, others = start_host(self._spec, groups, store, self._secrets)
@@ -138,10 +137,6 @@ class JobDriver:
                 self._store.write(job_file(self._job, "stop"), request)
                 self._request = request
         return request is not None
-
-    def _note(self, note: str) -> None:
-        earlier = Status.read(self._store, self._job) or Status("", 0.0)
-        replace(earlier, note=note, time=time.time()).write(self._store, self._job)
 
     def _take(self, name: str, keep: bool = False) -> bytes | None:
         key = f"gcs://{package_name(self._job, name)}"

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as I
 
 from flash.errors import InputError, first_line
 from flash.hardware.cards import VISIBLE
-from flash.hardware.machine import local_gpus
-from flash.hardware.nodes import CLUSTER_VARIABLE
+from flash.hardware.machine import CLUSTER_VARIABLE, local_gpus
 from flash.remote.host import host, take_secrets
 from flash.remote.job_spec import JobResult, JobSpec, check_release
 from flash.remote.store import FolderStore, Store, Unreachable, open_store
@@ -32,31 +32,23 @@ class HeadStore:
 
     def __init__(self, folder: Path) -> None:
         here = OnNode(ray.get_runtime_context().get_node_id(), soft=False)
-        keeper = ray.remote(num_cpus=0, max_concurrency=4, max_restarts=-1)(FolderStore)
-        self._keeper = keeper.options(scheduling_strategy=here).remote(folder)
-
-    def read(self, name: str) -> bytes | None:
-        data: bytes | None = self._call("read", name)
-        return data
-
-    def write(self, name: str, data: bytes) -> None:
-        self._call("write", name, data)
-
-    def delete(self, name: str) -> None:
-        self._call("delete", name)
+        actor = ray.remote(num_cpus=0, max_concurrency=4, max_restarts=-1)(FolderStore)
+        self._actor = actor.options(scheduling_strategy=here).remote(folder)
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:
-            return ray.get(getattr(self._keeper, method).remote(*arguments))
+            return ray.get(getattr(self._actor, method).remote(*arguments))
         except ray.exceptions.RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             raise Unreachable(f"The head's disk cannot be used: {first_line(cause)}") from None
 
+    read = partialmethod(_call, "read")
+    write = partialmethod(_call, "write")
+    delete = partialmethod(_call, "delete")
+
 
 @dataclass(frozen=True)
-class _Sighting:
-    """One reserved GPU."""
-
+class _ReservedGpu:
     node: str
     card: str
     free_bytes: int
@@ -74,10 +66,10 @@ def start_host(
         place["scheduling_strategy"] = InGroup(first)
         variables |= {} if place["num_gpus"] else {VISIBLE: ""}
     else:
-        sightings = _survey(spec, list(groups.values()))
+        reserved = _inspect_nodes(spec, list(groups.values()))
         # The plan is made on the leading node, and has to hold for all.
-        leader = min(sightings, key=lambda cards: min(card.free_bytes for card in cards))
-        others = {cards[0].node for cards in sightings}
+        leader = min(reserved, key=lambda cards: min(card.free_bytes for card in cards))
+        others = {cards[0].node for cards in reserved}
         place = {"num_cpus": 0, "scheduling_strategy": OnNode(leader[0].node, soft=False)}
         context = ray.get_runtime_context()
         cluster = {"address": context.gcs_address, "namespace": context.namespace}
@@ -96,7 +88,7 @@ def _host(
     return host(open_store(store) if isinstance(store, str) else store, job)
 
 
-def _survey(spec: JobSpec, groups: list[Any]) -> list[list[_Sighting]]:
+def _inspect_nodes(spec: JobSpec, groups: list[Any]) -> list[list[_ReservedGpu]]:
     """Refuses nodes with another Flash, or without the shared folder."""
     marker = Path(spec.worker.shared_folder or "", f".{spec.job}-{os.urandom(4).hex()}")
 
@@ -105,15 +97,18 @@ def _survey(spec: JobSpec, groups: list[Any]) -> list[list[_Sighting]]:
         return task.options(scheduling_strategy=InGroup(group, bundle)).remote(*arguments)
 
     try:
-        ray.get(on(groups[0], 0, _leave, marker))
+        ray.get(on(groups[0], 0, _write_marker, marker))
         try:
             pending = [
-                [on(group, n, _look, spec.release, marker) for n in range(group.bundle_count)]
+                [
+                    on(group, n, _inspect_gpu, spec.release, marker)
+                    for n in range(group.bundle_count)
+                ]
                 for group in groups
             ]
             return [ray.get(tasks) for tasks in pending]
         finally:
-            ray.get(on(groups[0], 0, _remove, marker))
+            ray.get(on(groups[0], 0, _remove_marker, marker))
     except RayTaskError as error:
         raise refusal_of(error, spec) from None
 
@@ -127,14 +122,14 @@ def refusal_of(error: Any, spec: JobSpec) -> InputError:
     )
 
 
-def _leave(marker: Path) -> None:
+def _write_marker(marker: Path) -> None:
     try:
         marker.write_text(socket.gethostname())
     except OSError as error:
         raise _not_shared(marker, f"cannot write to it ({error.strerror})") from None
 
 
-def _look(release: str, marker: Path) -> _Sighting:
+def _inspect_gpu(release: str, marker: Path) -> _ReservedGpu:
     check_release(release, f"The node {socket.gethostname()}")
     if not marker.is_file():
         raise _not_shared(marker, "does not see a file that another node wrote there")
@@ -142,10 +137,10 @@ def _look(release: str, marker: Path) -> _Sighting:
         raise _not_shared(marker, "cannot write to it")
     context = ray.get_runtime_context()
     free = min((gpu.memory_bytes - gpu.used_bytes for gpu in local_gpus()), default=0)
-    return _Sighting(context.get_node_id(), context.get_accelerator_ids()["GPU"][0], free)
+    return _ReservedGpu(context.get_node_id(), context.get_accelerator_ids()["GPU"][0], free)
 
 
-def _remove(marker: Path) -> None:
+def _remove_marker(marker: Path) -> None:
     marker.unlink(missing_ok=True)
 
 

@@ -1,7 +1,6 @@
 """The supervisor's side. Nothing here waits on a tracker until the run has ended."""
 
 import json
-import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +12,7 @@ from queue import SimpleQueue
 
 from flash.config.tracking import TrackingConfig
 from flash.environments.process import python_module
-from flash.hardware.processes import ProcessFamily
-from flash.redact import copy_redacted
+from flash.hardware.processes import ChildProcess
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 from flash.runs.setup import read_config
@@ -75,17 +73,8 @@ class _Relay:
     def __init__(self, name: str, log: Path) -> None:
         self._name, self._log, self._cause = name, log, ""
         self._queue: SimpleQueue[Record | None] = SimpleQueue()
-        self._process = subprocess.Popen(
-            [*python_module("flash.runs.trackers.relay"), name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        self._family = ProcessFamily(self._process.pid)
-        copying = (self._process.stdout, self._record)
-        self._copier = threading.Thread(target=copy_redacted, args=copying, daemon=True)
-        self._copier.start()
+        self._process = ChildProcess([*python_module("flash.runs.trackers.relay"), name], {})
+        self._process.copy_output(self._record)
         threading.Thread(target=self._feed, daemon=True).start()
 
     @property
@@ -99,9 +88,7 @@ class _Relay:
         """What went wrong, if anything did."""
         code = self._process.poll()
         self.send(None)
-        self._family.end()
-        self._process.wait()
-        self._copier.join(timeout=5)
+        self._process.end()
         if code == 0:
             return None
         cause = self._cause or f"its process ended with code {code}"

@@ -13,7 +13,7 @@ from verl.utils.device import get_device_name
 from flash.backends.environment import environment_for_every_node
 from flash.engines.patches import free_ray_agent_port, skip_ray_dashboard
 from flash.errors import RunError
-from flash.hardware.nodes import CLUSTER_VARIABLE
+from flash.hardware.machine import CLUSTER_VARIABLE
 from flash.plan.rules import RAY_CPUS_PER_GPU
 from flash.runs.job import Job
 

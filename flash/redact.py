@@ -42,7 +42,7 @@ _PATTERNS = [
 
 
 def redact(text: str) -> str:
-    text = as_at_home(text)
+    text = with_client_paths(text)
     for secret in environment_secrets():
         text = text.replace(secret, MARK)
     for clue, pattern in _PATTERNS:
@@ -51,7 +51,7 @@ def redact(text: str) -> str:
     return text
 
 
-def as_at_home(text: str) -> str:
+def with_client_paths(text: str) -> str:
     """What a remote worker writes is read on the user's machine, and names the files there."""
     root = os.environ.get(SHIPPED_ROOT)
     return text.replace(f"{root}/", "/") if root else text

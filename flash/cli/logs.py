@@ -31,7 +31,7 @@ def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) ->
             else:
                 say(line)
 
-    if run.is_away():
+    if run.is_running_remotely():
         from flash.remote.monitor import JobMonitor
 
         show()

@@ -64,7 +64,7 @@ def resume(
 
 def cancel(run: RunDirectory, at_once: bool, observer: Observer) -> None:
     """Stops a run that another process owns, and returns when it has ended."""
-    if run.is_away():
+    if run.is_running_remotely():
         from flash.remote.monitor import JobMonitor
 
         JobMonitor(run).cancel(at_once, observer.warn, observer.complain)

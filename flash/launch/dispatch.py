@@ -62,7 +62,7 @@ def start(preview: Preview, say: Say) -> RunDirectory:
         try:
             _submit(run, preview, bundle, None, 0, say)
         except BaseException:
-            if not run.is_away():
+            if not run.is_running_remotely():
                 withdraw(run)
             raise
     return run
@@ -80,7 +80,7 @@ def withdraw(run: RunDirectory) -> None:
         for name in (
             "run.json",
             "config.yaml",
-            run.ticket_file.name,
+            run.job_handle_file.name,
             ".lock",
             ".reserve",
             ".fetch",
@@ -130,8 +130,8 @@ def _submit(
     try:
         scheduler.submit(spec, _secrets(loaded), fill)
     except BaseException as error:
-        if not run.is_away() or _is_called_off(scheduler):
-            earlier.write(run) if earlier else run.ticket_file.unlink(missing_ok=True)
+        if not run.is_running_remotely() or _is_called_off(scheduler):
+            earlier.write(run) if earlier else run.job_handle_file.unlink(missing_ok=True)
         elif isinstance(error, Unreachable):
             advice = f"The job may have started. 'flash runs cancel {run.path}' makes sure of it."
             raise Unreachable(f"{error}\n{advice}") from None

@@ -20,7 +20,7 @@ from flash.plan.embedded import plan_embedded
 from flash.plan.settings import Plan
 from flash.plan.support import check_vllm_support
 from flash.plan.verl import plan_verl
-from flash.redact import as_at_home
+from flash.redact import with_client_paths
 from flash.remote.hosting import host_folder
 from flash.runs.catalog import new_run
 from flash.runs.directory import RunDirectory
@@ -102,7 +102,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         fetch_weights(config.teacher.model, config.teacher.revision)
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
     # The adapter records its base model by this name.
-    named = {"model": as_at_home(config.model), "output": str(run.path)}
+    named = {"model": with_client_paths(config.model), "output": str(run.path)}
     return Job(
         algorithm=planned.loaded.algorithm,
         config=config.model_copy(update=named),

@@ -33,7 +33,7 @@ def train(loaded: LoadedConfig, observer: Observer, follow: bool = True) -> RunD
     try:
         await_result(run, observer, follow)
     except InputError:
-        if not run.is_away():
+        if not run.is_running_remotely():
             dispatch.withdraw(run)
         raise
     return run

@@ -15,7 +15,7 @@ from flash.launch.records import INPUTS_FILE, dotted, fingerprints, model_record
 from flash.launch.recovery import Recovery
 from flash.redact import MARK
 from flash.runs.catalog import summarize
-from flash.runs.checkpoints import damage, newest_whole, set_aside
+from flash.runs.checkpoints import damage, newest_intact, set_aside
 from flash.runs.directory import RunDirectory
 from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
@@ -42,7 +42,7 @@ class Resumption:
                 "takes its newest whole checkpoint."
             )
         self.named_step = step
-        self.step = newest_whole(run)[0] if step is None else step
+        self.step = newest_intact(run)[0] if step is None else step
         loaded = self._load(assignments, config_file or run.config_file)
         self._recorded.check_config(loaded)
         self.loaded = self._recorded.at_its_commits(loaded)
@@ -83,7 +83,7 @@ class Resumption:
         run, warnings = self.run, self._warnings
         try:
             run.log_file.parent.mkdir(exist_ok=True)
-            run.ticket_file.unlink(missing_ok=True)  # It goes on here now.
+            run.job_handle_file.unlink(missing_ok=True)  # It goes on here now.
             if run.adapter.is_dir():
                 step = self._summary.get("adapter_step") or self._summary["step"]
                 kept = set_aside(run.adapter, f"adapter-step-{step}")

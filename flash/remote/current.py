@@ -17,7 +17,7 @@ def bring_up_to_date(run: RunDirectory, warn: Warn, checkpoint: int | None = Non
 
     If the worker cannot be reached, the files stay as they were, with a warning.
     """
-    if not run.is_away():
+    if not run.is_running_remotely():
         return
     from flash.remote.monitor import JobMonitor
 
@@ -41,12 +41,12 @@ def find_current_run(name: str | None, warn: Warn) -> RunDirectory:
 
 
 def bring_all_up_to_date(folder: Path, warn: Warn) -> None:
-    away = []
+    running = []
     for run in (RunDirectory(path.parent) for path in folder.absolute().glob("*/remote.json")):
         with suppress(InputError):  # The listing says what is wrong with it.
-            away += [run] * run.is_away()
-    if away:
+            running += [run] * run.is_running_remotely()
+    if running:
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(8) as threads:
-            list(threads.map(lambda run: bring_up_to_date(run, warn), away))
+            list(threads.map(lambda run: bring_up_to_date(run, warn), running))

@@ -17,7 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from flash.remote.store import Source, Store, Unreachable
-from flash.runs.directory import RunDirectory, whole_folder
+from flash.runs.directory import RunDirectory, atomic_folder
 
 MANIFEST = ".flash/manifest.json"
 BLOCK_BYTES = 1 << 20
@@ -129,7 +129,7 @@ def _fetch(
 
 
 def _fetch_weights(store: Source, target: Path, files: Manifest) -> None:
-    with whole_folder(target) as draft:
+    with atomic_folder(target) as draft:
         for name, digests in files.items():
             if (data := store.read(name) if digests else b"") is None:
                 raise _ChangedWhileRead

@@ -1,4 +1,4 @@
-"""Keeps the directory of a run that is away up to date, until its results are home."""
+"""Keeps the directory of a remote run up to date, until its results have been fetched."""
 
 import fcntl
 import json
@@ -38,8 +38,8 @@ class JobMonitor:
 
     def refresh(self, checkpoint: int | None = None) -> JobResult | None:
         """Weights are fetched only at the end, apart from a checkpoint that is asked for."""
-        with self._fetch_lock() as is_away:
-            if is_away:
+        with self._fetch_lock() as is_live:
+            if is_live:
                 self._refresh(f"checkpoints/step-{checkpoint}")
         return self.handle.ending
 
@@ -104,8 +104,8 @@ class JobMonitor:
 
     def abandon(self) -> None:
         """For a worker that is gone for good. Takes what its storage still has."""
-        with self._fetch_lock() as is_away:
-            if is_away:
+        with self._fetch_lock() as is_live:
+            if is_live:
                 with suppress(Unreachable):
                     mirror.pull(self._scheduler.store(), self._run, lambda _: True)
                 self._close(JobResult(CANCELLED))
@@ -167,7 +167,7 @@ class JobMonitor:
 
     @contextmanager
     def _fetch_lock(self) -> Iterator[bool]:
-        """One process fetches at a time. Gives whether this job is still the run's, and away."""
+        """One process fetches at a time. Gives whether this job is still the run's, and live."""
         with explaining_os_errors(f"{self._run.path}: cannot be written", kind=Unreachable):
             lock = (self._run.path / ".fetch").open("ab")
         with lock:

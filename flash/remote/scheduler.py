@@ -27,11 +27,11 @@ class JobHandle:
     """Set only once the run's files are home."""
 
     def write(self, run: RunDirectory) -> None:
-        run.write_json(run.ticket_file.name, asdict(self))
+        run.write_json(run.job_handle_file.name, asdict(self))
 
     @classmethod
     def read(cls, run: RunDirectory) -> "JobHandle | None":
-        if (values := run.ticket()) is None:
+        if (values := run.job_handle()) is None:
             return None
         ending = values.pop("ending")
         return cls(**values, ending=ending and JobResult(**ending))

@@ -97,11 +97,11 @@ def summarize(run: RunDirectory) -> Record:
         "checkpoints": _checkpoints(run),
         "adapter": str(run.adapter) if run.adapter.is_dir() else None,
         "log": str(run.log_file),
-        "remote": run.ticket(),
+        "remote": run.job_handle(),
     }
 
 
 def _checkpoints(run: RunDirectory) -> list[int]:
-    """While a run is away, its worker has them."""
-    ticket = run.ticket()
-    return ticket["checkpoints"] if ticket and run.is_away() else run.checkpoint_steps()
+    """While a run is remote, its worker has them."""
+    handle = run.job_handle()
+    return handle["checkpoints"] if handle and run.is_running_remotely() else run.checkpoint_steps()

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from flash.errors import RunError, first_line
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
-from flash.runs.directory import FORMAT, RunDirectory, flush_to_disk, whole_folder
+from flash.runs.directory import FORMAT, RunDirectory, atomic_folder, flush_to_disk
 
 STATE_FILE = "state.json"
 _FORMAT_1_FILES = ("adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors")
@@ -27,7 +27,7 @@ def save_checkpoint(
 ) -> None:
     # After a power cut, the metrics must reach as far as the checkpoint does.
     flush_to_disk(path for path in (run.metrics_file, run.samples_file) if path.is_file())
-    with whole_folder(run.checkpoint(step)) as folder:
+    with atomic_folder(run.checkpoint(step)) as folder:
         write(folder)
         sums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         state = {"format": FORMAT, "step": step, "only_as_best": only_as_best, "crc32": sums}
@@ -67,7 +67,7 @@ def damage(folder: Path) -> str | None:
     return None
 
 
-def newest_whole(run: RunDirectory) -> tuple[int, dict[int, str]]:
+def newest_intact(run: RunDirectory) -> tuple[int, dict[int, str]]:
     """The step to resume from, 0 if there is none, and what is wrong with each later one."""
     damaged: dict[int, str] = {}
     for step in reversed(run.checkpoint_steps()):
@@ -109,6 +109,6 @@ def publish_adapter(run: RunDirectory, step: int) -> None:
 
 
 def copy_adapter(source: Path, target: Path) -> None:
-    with whole_folder(target) as folder:
+    with atomic_folder(target) as folder:
         for name in (CONFIG_FILE, WEIGHTS_FILE):
             shutil.copyfile(source / name, folder / name)

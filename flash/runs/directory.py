@@ -45,7 +45,7 @@ class RunDirectory:
     adapter = _RunPath("adapter")
     start_adapter = _RunPath("start")
     """A copy of lora.init_from, whose own folder may be pruned before this run resumes."""
-    ticket_file = _RunPath("remote.json")
+    job_handle_file = _RunPath("remote.json")
     """Says which remote worker has, or last had, the run."""
     events_file = _RunPath("logs/events.jsonl")
     log_file = _RunPath("logs/train.log")
@@ -96,7 +96,7 @@ class RunDirectory:
             advice = "Copy it to a folder of your own."
             with explaining_os_errors(f"{self.path}: cannot be written", advice):
                 lock = stack.enter_context(self.lock_file.open("ab", buffering=0))
-            if not locks.take(lock, READER_SECONDS) or self.is_away():
+            if not locks.take(lock, READER_SECONDS) or self.is_running_remotely():
                 raise refusal or InputError(
                     f"{self.path} is running, and a run has one owner. Follow it with "
                     "'flash runs logs --follow', or stop it with 'flash runs cancel'."
@@ -112,22 +112,22 @@ class RunDirectory:
             yield
 
     def is_owned(self) -> bool:
-        return locks.is_taken(self.lock_file) or self.is_away()
+        return locks.is_taken(self.lock_file) or self.is_running_remotely()
 
-    def ticket(self) -> Record | None:
+    def job_handle(self) -> Record | None:
         try:
-            return dict(json.loads(self.ticket_file.read_bytes()))
+            return dict(json.loads(self.job_handle_file.read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, TypeError):
             raise InputError(
-                f"{self.ticket_file}: is damaged. Remove it to open the run as it is here."
+                f"{self.job_handle_file}: is damaged. Remove it to open the run as it is here."
             ) from None
 
-    def is_away(self) -> bool:
+    def is_running_remotely(self) -> bool:
         """Whether a remote worker has the run, as far as is known here."""
-        ticket = self.ticket()
-        return ticket is not None and not ticket.get("ending")
+        handle = self.job_handle()
+        return handle is not None and not handle.get("ending")
 
     @contextmanager
     def hold_for_workers(self) -> Iterator[IO[bytes]]:
@@ -139,7 +139,7 @@ class RunDirectory:
     def record(self) -> Record:
         # Asked first, since the owner writes its last state just before it lets go.
         is_owned, record = self.is_owned(), self.written_record()
-        if self.is_away():
+        if self.is_running_remotely():
             # Whatever the copy here says, the run is over only once its results are home.
             return record | {"state": "running", "error": None, "failure": None}
         return record if is_owned else _without_its_owner(record)
@@ -212,7 +212,7 @@ class RunDirectory:
 
 
 @contextmanager
-def whole_folder(target: Path) -> Iterator[Path]:
+def atomic_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which appears under its name only when it is complete and on disk."""
     draft = target.with_name(f".{target.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)

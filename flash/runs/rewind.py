@@ -1,7 +1,7 @@
 """Takes a run directory back to a checkpoint, so that every later step is recorded once."""
 
 from flash.runs import jsonl
-from flash.runs.checkpoints import newest_whole, remove_drafts, set_aside
+from flash.runs.checkpoints import newest_intact, remove_drafts, set_aside
 from flash.runs.directory import RunDirectory
 
 
@@ -10,7 +10,7 @@ def rewind(run: RunDirectory, step: int | None = None) -> tuple[int, list[str]]:
 
     It can be cut short and done again, and it needs no room on the disk.
     """
-    newest, damaged = newest_whole(run)
+    newest, damaged = newest_intact(run)
     step, warnings = newest if step is None else step, []
     remove_drafts([run.path, run.checkpoint(0).parent])
     for later in reversed([n for n in run.checkpoint_steps() if n > step]):

@@ -11,7 +11,7 @@ from flash.runs.directory import RunDirectory
 DUMP_SIGNAL = signal.SIGUSR2
 
 
-def offer_stacks(run: RunDirectory) -> None:
+def register_stack_dump(run: RunDirectory) -> None:
     """Lets the supervisor ask this process for its stacks, even while native code holds the GIL."""
     with suppress(OSError):
         stacks_folder(run).mkdir(exist_ok=True)

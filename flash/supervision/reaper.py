@@ -12,7 +12,7 @@ from pathlib import Path
 from flash.hardware.processes import ProcessFamily
 from flash.runs.directory import RunDirectory
 
-CENSUS_SECONDS = 2
+SCAN_SECONDS = 2
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def reaper(leader: int, run: RunDirectory, scratch: Path | None) -> Iterator[Non
 def _reap(leader: int, scratch: str) -> None:
     family = ProcessFamily(leader)
     # The supervisor never writes to standard input, so it is readable only once closed.
-    while not select.select([0], [], [], CENSUS_SECONDS)[0]:
+    while not select.select([0], [], [], SCAN_SECONDS)[0]:
         family.observe()
     family.end()
     if scratch:

@@ -22,7 +22,7 @@ def collect_stacks(run: RunDirectory, processes: list[psutil.Process]) -> str:
         return "\n".join(threads.map(lambda process: _stacks_of(run, process), ordered))
 
 
-def forget_offers(run: RunDirectory) -> None:
+def clear_stack_dumps(run: RunDirectory) -> None:
     shutil.rmtree(stacks_folder(run), ignore_errors=True)
 
 

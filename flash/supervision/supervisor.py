@@ -16,13 +16,13 @@ from flash.runs.jsonl import Follower, Record
 from flash.supervision.failures import diagnose, oom_kills
 from flash.supervision.journal import Journal
 from flash.supervision.reaper import reaper
-from flash.supervision.stacks import collect_stacks, forget_offers
+from flash.supervision.stacks import clear_stack_dumps, collect_stacks
 from flash.supervision.standby import Launch, start
 from flash.supervision.stopping import StopRequests
 from flash.supervision.watchdog import Watchdog
 
 POLL_SECONDS = 0.1
-POLLS_PER_CENSUS = 10
+POLLS_PER_SCAN = 10
 SAVE_SECONDS = 60.0
 
 EventHandler = Callable[[Record], None]
@@ -49,7 +49,7 @@ class Attempt:
         self._run, self._stop, self._scratch = run, stop, scratch
         self._stall_seconds = stall_seconds
         self._events, self._metrics = Follower(run.events_file), Follower(run.metrics_file)
-        forget_offers(run)
+        clear_stack_dumps(run)
         run.heartbeat_file.unlink(missing_ok=True)
         self._events.skip()
         self._metrics.skip()
@@ -75,7 +75,7 @@ class Attempt:
                     hang = self._watch(child)
                 finally:
                     child.family.end()  # While the reaper can still take over.
-                    forget_offers(run)
+                    clear_stack_dumps(run)
         self._relay()
         if child.returncode == 0 and self.events_of("finished"):
             return
@@ -89,7 +89,7 @@ class Attempt:
     def _watch(self, child: ChildProcess) -> RunError | None:
         """Until the child ends or is to be ended. Returns the failure, if it hung."""
         for polls in count():
-            if polls % POLLS_PER_CENSUS == 0:
+            if polls % POLLS_PER_SCAN == 0:
                 self._watchdog.observe_processes(child.family.observe())
             self._relay()
             if child.poll() is not None or (self._stop.is_asked and not self._awaits_a_save()):

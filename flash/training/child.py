@@ -12,7 +12,7 @@ from flash.hardware.processes import ProcessFamily
 from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
 from flash.runs.failures import DISK_FULL_EXIT_CODE, classify, describe, root_error
-from flash.runs.stacks import offer_stacks
+from flash.runs.stacks import register_stack_dump
 
 
 def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoReturn:
@@ -22,7 +22,7 @@ def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoRetur
     events, code = Events(run.events_file), 1
     try:
         with run.hold_for_workers():
-            offer_stacks(run)
+            register_stack_dump(run)
             work(events)
         events.finished()
         code = 0

@@ -33,7 +33,7 @@ def test_a_verl_run_goes_through_ray_jobs_and_its_adapter_comes_home(bench):
             env=os.environ | path | {"RAY_AUTH_TOKEN": cluster.token},
         )
         assert flash.returncode == 0, run.log_file.exists() and run.log_file.read_text()[-6000:]
-        assert cluster.get(f"jobs/{run.ticket()['job']}")["status"] in ("RUNNING", "SUCCEEDED")
+        assert cluster.get(f"jobs/{run.job_handle()['job']}")["status"] in ("RUNNING", "SUCCEEDED")
 
     plan, steps = json.loads((run.path / "plan.json").read_text()), run.metrics()
     print(f"\n{plan['gpu']}: {[round(line['step_seconds'], 2) for line in steps]} s a step")

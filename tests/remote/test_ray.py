@@ -103,8 +103,8 @@ def test_a_run_outlives_its_connection_its_node_and_a_cancel(
     assert "grading with [redacted]" in flash("runs", "logs", run.path).out
     assert SECRET not in output.read_text() + json.dumps(cluster.get("jobs/"))
     assert not files_holding(SECRET, run.path) + files_holding(SECRET, cluster.folder)
-    shelves = cluster.folder / "session_latest" / "logs" / "flash"
-    wait_until(lambda: not any(shelves.glob("flash-a-run-*")), 120, 0.2)
+    stores = cluster.folder / "session_latest" / "logs" / "flash"
+    wait_until(lambda: not any(stores.glob("flash-a-run-*")), 120, 0.2)
 
 
 def test_what_the_cluster_cannot_do_is_refused_and_leaves_no_run(

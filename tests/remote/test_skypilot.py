@@ -264,7 +264,9 @@ def test_a_job_that_has_no_machine_yet_is_called_off(sky, rented, submit, flash)
 
     result = flash("runs", "resume", "run", "worker.wait_minutes=0.001")
     assert result.code == 1 and "No machine came" in result.err
-    assert [job["status"] for job in sky["jobs"]] == ["CANCELLED"] * 2 and not run.is_away()
+    assert [job["status"] for job in sky["jobs"]] == [
+        "CANCELLED"
+    ] * 2 and not run.is_running_remotely()
 
 
 def test_another_image_names_its_own_user_for_runpod(sky, submit):
@@ -293,7 +295,7 @@ def test_a_worker_that_is_gone_is_given_up_only_when_told(sky, submit, flash):
     run, _ = submit()
     sky.set(fails="jobs queue")
     result = flash("runs", "cancel", "run")
-    assert result.code == 1 and "is not cancelled" in result.err and run.is_away()
+    assert result.code == 1 and "is not cancelled" in result.err and run.is_running_remotely()
     result = flash("runs", "cancel", "run", "--now", "--json")
     assert result.json["state"] == "cancelled" and "may still be running" in result.err
 
@@ -315,7 +317,7 @@ def test_an_api_caller_that_stops_following_gets_no_error_of_the_command_line(
     monkeypatch.setattr(JobMonitor, "wait", lose_the_connection)
     with ThreadPoolExecutor() as threads, pytest.raises(api.FlashError, match="which goes on"):
         threads.submit(api.train, "sft", None, values | {"output": "lost"}).result()
-    assert all(RunDirectory(Path(name)).is_away() for name in ("interrupted", "lost"))
+    assert all(RunDirectory(Path(name)).is_running_remotely() for name in ("interrupted", "lost"))
 
     result = flash("train", "sft", *rented)
     assert (result.code, result.err.count("No answer.\nFlash has stopped following")) == (1, 1)
@@ -344,7 +346,7 @@ def test_skypilot_itself_takes_the_task_and_the_commands(sky, submit, flash, tmp
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    real, job = json.loads(done.stdout.splitlines()[-1]), run.ticket()["job"]
+    real, job = json.loads(done.stdout.splitlines()[-1]), run.job_handle()["job"]
 
     launch, resources = real["launch"], real["launch"]["resources"]
     assert (launch["name"], launch["asks"], real["cancelled"]) == (job, False, job)

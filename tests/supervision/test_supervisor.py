@@ -11,7 +11,7 @@ import pytest
 from flash.errors import InputError, RunError
 from flash.hardware.processes import ProcessFamily
 from flash.redact import environment_secrets, redact
-from flash.runs.directory import RunDirectory, whole_folder
+from flash.runs.directory import RunDirectory, atomic_folder
 from flash.runs.jsonl import Follower
 from flash.supervision.supervisor import Launch, supervise
 from tests.conftest import wait_until
@@ -186,7 +186,7 @@ def test_a_half_written_line_is_read_only_once_it_is_whole(tmp_path):
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
-    with pytest.raises(OSError, match="full"), whole_folder(tmp_path / "step-1") as folder:
+    with pytest.raises(OSError, match="full"), atomic_folder(tmp_path / "step-1") as folder:
         (folder / "half").touch()
         raise OSError("disk full")
     assert list(tmp_path.iterdir()) == []

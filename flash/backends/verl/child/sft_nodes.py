@@ -9,13 +9,13 @@ from flash.backends.verl.child.sft import LoraSftTrainer
 from flash.errors import Stopped
 from flash.runs.events import Events
 from flash.runs.job import Job
-from flash.runs.stacks import offer_stacks
+from flash.runs.stacks import register_stack_dump
 
 
 class SftRank(Worker):
     def fit(self, job: Job) -> bool:
         """Returns whether it was asked to stop."""
-        offer_stacks(job.run)
+        register_stack_dump(job.run)
         try:
             LoraSftTrainer(job).fit()
         except Stopped:

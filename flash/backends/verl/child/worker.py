@@ -11,7 +11,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from flash.backends.verl.child.fsdp_engine import LoraEngine
 from flash.runs.job import Job
-from flash.runs.stacks import offer_stacks
+from flash.runs.stacks import register_stack_dump
 from flash.teachers.scoring import Request, Scored
 from flash.trainer.interface import TrainSequence
 
@@ -20,7 +20,7 @@ class LoraWorker(ActorRolloutRefWorker):
     def __init__(self, config: DictConfig, job: Job) -> None:
         super().__init__(config, role="actor")
         self._job = job
-        offer_stacks(job.run)
+        register_stack_dump(job.run)
 
     def actor_worker_cls(self, config: TrainingWorkerConfig) -> TrainingWorker:
         """verl calls this, from init_model, to build the worker that holds the engine."""

@@ -7,6 +7,11 @@ PINS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo base)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
 SEED ?= 0
+VLLM := $(if $(filter Linux,$(shell uname)),.venv/vllm/.installed)
+# What vLLM imports as far as Flash uses it, beyond requirements/dev.txt.
+VLLM_NEEDS := apache-tvm-ffi cbor2 compressed-tensors einops llguidance loguru \
+	model-hosting-container-standards msgspec openai-harmony partial-json-parser prometheus-client \
+	prometheus-fastapi-instrumentator py-cpuinfo pybase64 pyzmq torchvision uvloop watchfiles xgrammar
 
 .PHONY: install quickstart test gpu-test lint docs pins
 
@@ -17,7 +22,7 @@ quickstart: install
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
 # Three workers fill two cores, since many tests wait for other processes.
-test: install .venv/.dev .venv/sky
+test: install .venv/.dev .venv/sky $(VLLM)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 gpu-test: install .venv/.dev
@@ -48,6 +53,13 @@ $(BIN)/uv:
 .venv/sky: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@/bin/python skypilot==0.14.1
+
+# For tests/engines/test_vllm.py. It is kept apart, so that other tests see a machine without vLLM.
+.venv/vllm/.installed: requirements/gpu.txt Makefile | $(BIN)/uv
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps -c $< \
+		vllm $(VLLM_NEEDS)
+	touch $@
 
 # uv leaves bytecode out by default, which would slow the start of every process.
 .venv/.%: requirements/%.txt pyproject.toml | $(BIN)/uv

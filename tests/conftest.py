@@ -14,6 +14,8 @@ from tests import tiny
 pytest_plugins = ["tests.finished_run"]
 # `make gpu-test` runs those, without this file.
 collect_ignore = ["gpu"]
+# engines/test_vllm.py runs these, in a process that can import vLLM.
+collect_ignore += ["engines/with_vllm"]
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The suite tests the same things on a machine with a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -160,6 +160,10 @@ NAMES = {
     "flash.backends.verl.child.lone_server": {
         "LoneServer": "flash.engines.vllm.in_process:InProcessEngine"
     },
+    "flash.backends.verl.child.tuned_worker": {
+        "FUSED_HEAD_SIZES": "flash.engines.patches",
+        "ROUNDING": "flash.engines.patches",
+    },
     "flash.cli.arguments": {"refuse_used_output": "flash.launch"},
     "flash.cli.check": {"SHOWN_CHARACTERS": "flash.launch.checks"},
     "flash.cli.evaluate": {"run_evaluation": "flash.display.evaluation"},

@@ -1,9 +1,14 @@
-"""Every change to another library's behaviour that no extension point allows."""
+"""Every change to vLLM's or Ray's behaviour that no extension point allows.
+
+Each patch first checks the code that it changes. Each imports its own part of vLLM, so that a
+process pays only for those that it applies.
+"""
 
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import ray
@@ -12,20 +17,30 @@ from torch import Tensor
 
 from flash.errors import RunError
 
+FUSED_HEAD_SIZES = (64, 128, 256)
+ROUNDING = 0.02
+
 
 def skip_ray_dashboard() -> None:
     """Even with the dashboard and usage statistics off, Ray starts the dashboard's process, waits
-    for it, and has it ask cloud metadata addresses which cloud this is."""
-    services, node = ray._private.services, ray._private.node.Node
-    caller = inspect.getsource(node.start_api_server)
-    expected = ("ray._private.services.start_api_server(", "if process_info is not None:")
-    if not all(line in caller for line in expected):
-        raise _unexpected(f"Ray {ray.__version__} starts")
-    services.start_api_server = lambda *_, **__: ("", None)
+    for it, and has it ask cloud metadata addresses which cloud this is.
+
+    Remove this once include_dashboard=False starts no process.
+    """
+    _expect(
+        f"Ray {ray.__version__} starts",
+        ray._private.node.Node.start_api_server,
+        "ray._private.services.start_api_server(",
+        "if process_info is not None:",
+    )
+    ray._private.services.start_api_server = lambda *_, **__: ("", None)
 
 
 def free_ray_agent_port() -> None:
-    """The one port of a private Ray that is fixed, and that ray.init has no argument for."""
+    """The one port of a private Ray that is fixed, so that two runs on a machine would share it.
+
+    Remove this once ray.init has an argument for it.
+    """
     parameter = ray._private.parameter
     if "dashboard_agent_listen_port" not in inspect.signature(parameter.RayParams).parameters:
         raise _unexpected(f"Ray {ray.__version__} chooses its ports")
@@ -33,14 +48,16 @@ def free_ray_agent_port() -> None:
 
 
 def widen_logprob_kernel() -> None:
-    """vLLM's kernel reads each row twice with few threads, which a large vocabulary feels."""
+    """vLLM's kernel reads each row twice with few threads, which a large vocabulary feels.
+
+    Remove this once vLLM's kernel is as fast as target_logprobs.
+    """
     from vllm.v1.worker.gpu.sample import logprob
 
     from flash.models.fused.operations import target_logprobs
 
-    own, caller = logprob.compute_token_logprobs, inspect.getsource(logprob.compute_topk_logprobs)
-    if "compute_token_logprobs(logits, logprob_token_ids)" not in caller:
-        raise _unexpected("This vLLM computes log-probabilities")
+    own, call = logprob.compute_token_logprobs, "compute_token_logprobs(logits, logprob_token_ids)"
+    _expect("This vLLM computes log-probabilities", logprob.compute_topk_logprobs, call)
 
     def compute(logits: Tensor, token_ids: Tensor) -> Tensor:
         if token_ids.shape[1] != 1 or logits.dtype != torch.float32 or not logits.is_contiguous():
@@ -50,15 +67,101 @@ def widen_logprob_kernel() -> None:
     logprob.compute_token_logprobs = compute
 
 
+def compute_logits_in_fp32(model: Any) -> None:
+    """Logits in bfloat16 would be a third of the gap between the sampler and the trainer.
+
+    Remove this once vLLM's head_dtype applies to models that generate.
+    """
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    from flash.models.fused.lora import fp32_product
+
+    call = "lm_head.quant_method.apply(lm_head, hidden_states, bias="
+    _expect("This vLLM computes logits", LogitsProcessor._get_logits, call)
+
+    class PreciseHead(UnquantizedEmbeddingMethod):
+        def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+            logits = fp32_product(x, layer.weight.T)
+            return logits if bias is None else logits + bias
+
+    head = getattr(model, "lm_head", None)
+    if head is not None and type(head.quant_method) is UnquantizedEmbeddingMethod:
+        head.quant_method = PreciseHead()
+
+
+def fuse_qk_norm_rope(model: Any) -> None:
+    """Three small kernels in each Qwen3 layer become vLLM's own fused one, which only its
+    compiler uses. A model stays as it is if the two do not agree.
+
+    Remove this once an uncompiled Qwen3Attention calls fused_qk_norm_rope.
+    """
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+    from vllm.model_executor.models.qwen3 import Qwen3Attention
+
+    layers = [module for module in model.modules() if type(module) is Qwen3Attention]
+    if not layers or not all(
+        type(layer.rotary_emb) is RotaryEmbedding and layer.head_dim in FUSED_HEAD_SIZES
+        for layer in layers
+    ):
+        return
+    _expect(
+        "This vLLM computes Qwen3's attention",
+        Qwen3Attention.forward,
+        "qkv, _ = self.qkv_proj(hidden_states)",
+        "q, k = self.rotary_emb(positions, q, k)",
+        "attn_output = self.attn(q, k, v)",
+        "output, _ = self.o_proj(attn_output)",
+    )
+    _fuse_if_equal(layers)
+
+
+@torch.no_grad()
+def _fuse_if_equal(layers: list[Any]) -> None:
+    layer, weight = layers[0], layers[0].q_norm.weight
+    positions = torch.arange(8, device=weight.device)
+    joined = weight.new_empty(len(positions), layer.q_size + 2 * layer.kv_size).normal_()
+    query, key, _ = (x.unflatten(-1, (-1, layer.head_dim)) for x in _split(layer, joined))
+    normed = (layer.q_norm(query).flatten(1), layer.k_norm(key).flatten(1))
+    expected = torch.cat(layer.rotary_emb(positions, *normed), -1).float()
+    found = torch.cat(_norm_and_rotate(layer, positions, joined)[:2], -1).float()
+    if (found - expected).norm() < ROUNDING * expected.norm():
+        for layer in layers:
+            layer.forward = MethodType(_attend, layer)
+
+
+def _attend(layer: Any, positions: Tensor, hidden_states: Tensor) -> Any:
+    joined, _ = layer.qkv_proj(hidden_states)
+    return layer.o_proj(layer.attn(*_norm_and_rotate(layer, positions, joined)))[0]
+
+
+def _norm_and_rotate(layer: Any, positions: Tensor, joined: Tensor) -> list[Tensor]:
+    from vllm import _custom_ops
+
+    _custom_ops.fused_qk_norm_rope(
+        joined,
+        *(layer.num_heads, layer.num_kv_heads, layer.num_kv_heads, layer.head_dim),
+        *(layer.q_norm.variance_epsilon, layer.q_norm.weight, layer.k_norm.weight),
+        *(layer.rotary_emb.cos_sin_cache, layer.rotary_emb.is_neox_style, positions),
+    )
+    return _split(layer, joined)
+
+
+def _split(layer: Any, joined: Tensor) -> list[Tensor]:
+    return list(joined.split([layer.q_size, layer.kv_size, layer.kv_size], -1))
+
+
 @cache
 def count_whole_images() -> None:
     """transformers counts an image that SmolVLM does not split as no tiles, where it makes one.
-    vLLM then hands the tower none of its pixels."""
+    vLLM then hands the tower none of its pixels.
+
+    Remove this once transformers' get_number_of_image_patches counts that tile.
+    """
     from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
 
     own = Idefics3ProcessingInfo.get_num_patches
-    if "return num_patches" not in inspect.getsource(own):
-        raise _unexpected("This vLLM counts an image's tiles")
+    _expect("This vLLM counts an image's tiles", own, "return num_patches")
     Idefics3ProcessingInfo.get_num_patches = lambda info, **size: max(1, own(info, **size))
 
 
@@ -70,6 +173,7 @@ def hide_flashinfer() -> None:
     """
     from vllm.utils.flashinfer import has_flashinfer
 
+    _expect("This vLLM looks for FlashInfer", has_flashinfer, 'find_spec("flashinfer")')
     sys.modules["flashinfer"] = None  # type: ignore[assignment]
     has_flashinfer.cache_clear()
 
@@ -97,7 +201,8 @@ def leave_experts_unadapted() -> None:
     from vllm.lora import model_manager
     from vllm.model_executor.utils import get_moe_expert_mapping, get_packed_modules_mapping
 
-    own = model_manager.process_packed_modules_mapping
+    own, caller = model_manager.process_packed_modules_mapping, model_manager.LoRAModelManager
+    _expect("This vLLM adapts experts", caller.__init__, "= process_packed_modules_mapping(")
 
     def mapping(model: Any, **options: Any) -> Any:
         if get_moe_expert_mapping(model):
@@ -138,6 +243,9 @@ def excuse_unused_gemma4_norms() -> None:
     from vllm.model_executor.models.gemma4 import Gemma4Attention, Gemma4Model
 
     own = Gemma4Model.load_weights
+    _expect(
+        "This vLLM builds Gemma 4", Gemma4Attention.__init__, "self.k_norm =", "is_kv_shared_layer"
+    )
 
     def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
         return own(model, weights) | {
@@ -147,6 +255,12 @@ def excuse_unused_gemma4_norms() -> None:
         }
 
     Gemma4Model.load_weights = load
+
+
+def _expect(who_does: str, function: Callable[..., Any], *lines: str) -> None:
+    source = inspect.getsource(function)
+    if not all(line in source for line in lines):
+        raise _unexpected(who_does)
 
 
 def _unexpected(who_does: str) -> RunError:

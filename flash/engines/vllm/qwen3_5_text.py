@@ -1,6 +1,7 @@
 """Qwen3.5 without its vision tower, as transformers saves a text-only fine-tune.
 
-vLLM has these layers, but registers them only as a part of the whole model.
+vLLM has these layers, but registers them only as a part of the whole model. Remove this module
+once its registry lists the two classes below.
 """
 
 from collections.abc import Iterable

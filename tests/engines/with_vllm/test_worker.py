@@ -1,15 +1,15 @@
-"""Flash's subclass of vLLM's worker. These need vLLM, but no GPU."""
+"""Flash's subclass of vLLM's worker."""
 
 from unittest.mock import Mock
 
 import pytest
 import torch
 
+from flash.engines.vllm.tuned_worker import TunedWorker
+
 
 @pytest.fixture
 def worker_and_allocator(monkeypatch):
-    from flash.engines.vllm.tuned_worker import TunedWorker
-
     allocator = Mock()
     monkeypatch.setattr("vllm.v1.worker.gpu_worker.get_mem_allocator_instance", lambda: allocator)
     # Another process takes more of the card than sleeping frees.

@@ -1,0 +1,3 @@
+from tests.engines.with_vllm.platform import install
+
+install()

@@ -9,6 +9,8 @@ from flash import launch
 from flash.algorithms.interface import algorithm_named
 from flash.cli import check
 from flash.cli.detach import is_detached
+from flash.cli.init import project_files
+from flash.cli.logs import show_logs
 from flash.cli.train import run_training
 from flash.config.algorithms import ALGORITHMS, algorithm_spec
 from flash.config.load import LoadedConfig
@@ -73,6 +75,14 @@ def explain_exit(errors: list[Record], exit_code: int, log: Path) -> str:
 def reward_pool(loaded: LoadedConfig) -> AbstractContextManager[RewardPool | None]:
     spec = reward_of(loaded.algorithm, loaded.config)
     return RewardPool(spec, 1, loaded.config.reward.timeout_seconds) if spec else nullcontext()
+
+
+def image_template() -> dict[str, str | bytes]:
+    return dict(project_files("images"))
+
+
+def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) -> None:
+    show_logs(name, follow, last, as_json)
 
 
 def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, Rental | None]:

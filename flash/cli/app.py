@@ -7,18 +7,31 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO, cast
+from typing import Annotated, TextIO, cast
 
 import typer
 
+from flash import launch
 from flash.channel import release_name
-from flash.cli import completion
-from flash.config.algorithms import ALGORITHMS
+from flash.cli import completion, logs, runs, samples
+from flash.cli.arguments import (
+    AdapterWords,
+    Algo,
+    AsJson,
+    Detach,
+    ResumeWords,
+    Words,
+    leading_path,
+    load,
+    load_trained,
+)
+from flash.cli.init import init_project
+from flash.display.output import complain, warn
+from flash.display.plan import show_plan
 from flash.errors import FlashError
 from flash.redact import RedactedStream
-
-if TYPE_CHECKING:
-    from flash.launch.trained import Trained
+from flash.remote.current import find_current_run
+from flash.runs.catalog import named_step
 
 app = typer.Typer(
     help="Post-train a language model from a short config, and get a working LoRA adapter.",
@@ -30,40 +43,6 @@ app = typer.Typer(
 )
 runs_app = typer.Typer(help="Look at, report on, cancel and resume runs.", no_args_is_help=True)
 app.add_typer(runs_app, name="runs")
-
-_CHOICES = " or ".join(", ".join(ALGORITHMS).rsplit(", ", 1))
-Algo = Annotated[
-    str,
-    typer.Argument(metavar="ALGO", help=_CHOICES, autocompletion=completion.algorithms),
-]
-Words = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[CONFIG] [KEY=VALUE]...",
-        help="A config file (default: flash.yaml, then config.yaml), and values to set over it.",
-        autocompletion=completion.keys,
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-Run = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[RUN]",
-        help="A directory or name. Default: the newest.",
-        autocompletion=completion.runs,
-    ),
-]
-AdapterWords = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[RUN] [KEY=VALUE]...",
-        help="A run (default: the newest) or RUN/step-N, and values to set over its config.",
-        autocompletion=completion.runs_and_keys,
-    ),
-]
-Detach = Annotated[
-    bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")
-]
 
 
 def _print_version(wanted: bool) -> None:
@@ -82,17 +61,7 @@ def _options(
     pass
 
 
-@app.command()
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
-    template: Annotated[
-        str, typer.Option(help="single-turn, multi-turn, tools or images.")
-    ] = "single-turn",
-) -> None:
-    """Write a working config, reward and data to edit."""
-    from flash.cli.init import init_project
-
-    init_project(folder, template)
+app.command("init")(init_project)
 
 
 @app.command()
@@ -104,8 +73,6 @@ def check(
     ] = None,
 ) -> None:
     """Try the data and the reward, without training."""
-    from flash.cli.arguments import load
-
     loaded = load(algorithm, words)
     from flash.cli.check import check_inputs
 
@@ -121,12 +88,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show how a run would be set up, and why."""
-    from flash.cli.arguments import load
-
-    loaded = load(algorithm, words, gpu, gpus)
-    from flash.cli.plan import show_plan
-
-    show_plan(loaded, as_json)
+    show_plan(load(algorithm, words, gpu, gpus), as_json)
 
 
 @app.command()
@@ -137,11 +99,8 @@ def train(
     detach: Detach = False,
 ) -> None:
     """Train a LoRA adapter."""
-    from flash.cli.arguments import load
-    from flash.launch import refuse_used_output
-
     loaded = load(algorithm, words)
-    refuse_used_output(loaded)  # Here too, so that --detach refuses at once.
+    launch.refuse_used_output(loaded)  # Here too, so that --detach refuses at once.
     from flash.cli.train import run_training
 
     _start(detach and not dry_run, run_training, loaded, dry_run)
@@ -172,7 +131,7 @@ def evaluate(
     from flash.evaluation.request import EVALUATION_KEYS, Options, Request
 
     options = Options(data, samples, against, measure, pass_mark)
-    request = Request(_trained(words, EVALUATION_KEYS), options)
+    request = Request(load_trained(words, EVALUATION_KEYS), options)
     from flash.cli.evaluate import show_evaluation
 
     show_evaluation(request, examples, as_json)
@@ -197,7 +156,7 @@ def chat(
     """Talk to an adapter, with training's system prompt and template."""
     from flash.launch.trained import SERVING_KEYS
 
-    trained = _trained(words, SERVING_KEYS)
+    trained = load_trained(words, SERVING_KEYS)
     from flash.cli.chat import run_chat
 
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
@@ -219,7 +178,7 @@ def serve(
     """Serve an adapter behind an OpenAI-compatible API."""
     from flash.launch.trained import SERVING_KEYS
 
-    trained = _trained(words, SERVING_KEYS)
+    trained = load_trained(words, SERVING_KEYS)
     from flash.cli.serve import read_key, serve_forever
     from flash.serving.server import Options
 
@@ -246,7 +205,7 @@ def export(
     """Write a checked adapter or merged model, with its model card."""
     from flash.launch.trained import MODEL_KEYS
 
-    trained = _trained(words, MODEL_KEYS)
+    trained = load_trained(words, MODEL_KEYS)
     from flash.cli.export import show_export
     from flash.export.export import Options
 
@@ -277,136 +236,22 @@ def doctor(as_json: AsJson = False) -> None:
     raise typer.Exit(0 if show_findings(as_json) else 1)
 
 
-@runs_app.command("list")
-def runs_list(
-    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: runs")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the runs in a folder, newest first."""
-    from flash.cli.runs import show_runs
-
-    show_runs(folder, as_json)
-
-
-@runs_app.command("show")
-def runs_show(run: Run = None, as_json: AsJson = False) -> None:
-    """Show one run's state and results."""
-    from flash.cli.runs import show_run
-
-    show_run(run, as_json)
-
-
-@runs_app.command("logs")
-def runs_logs(
-    run: Run = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
-    ] = False,
-    lines: Annotated[
-        int | None, typer.Option("--lines", "-n", min=0, help="Only this many, from the end.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print a run's log: its steps, warnings and retries, and what its processes printed."""
-    from flash.cli.logs import show_log
-
-    show_log(run, lines, follow, as_json)
-
-
-@runs_app.command("samples")
-def runs_samples(
-    run: Run = None,
-    step: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
-    split: Annotated[str | None, typer.Option(help="train or eval. Default: both.")] = None,
-    errors: Annotated[bool, typer.Option("--errors", help="Only where the reward failed.")] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="Default: 8; with --json, all.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show a step's completions, with their rewards."""
-    from flash.cli.samples import show_samples
-
-    show_samples(run, step, split, errors, limit, as_json)
-
-
-@runs_app.command("report")
-def runs_report(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[RUN]...",
-            help="Default: the newest. Several are overlaid.",
-            autocompletion=completion.runs,
-        ),
-    ] = None,
-    to: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Default: report.html in the run, or for several, here."),
-    ] = None,
-    samples_mb: Annotated[
-        float, typer.Option(help="Room for completions. 0 leaves them out.")
-    ] = 8.0,
-    as_json: AsJson = False,
-) -> None:
-    """Write a run's curves, plan and completions as one HTML file."""
-    from flash.cli.report import show_report
-
-    show_report(names or [], to, samples_mb, as_json)
-
-
-@runs_app.command("cancel")
-def runs_cancel(
-    run: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RUN]",
-            help="A directory or name. Default: the one running.",
-            autocompletion=completion.runs,
-        ),
-    ] = None,
-    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Save a run and stop it. Returns when its processes have ended."""
-    from flash.cli.runs import cancel_run
-
-    cancel_run(run, now, as_json)
+runs_app.command("list")(runs.show_runs)
+runs_app.command("show")(runs.show_run)
+runs_app.command("logs")(logs.show_logs)
+runs_app.command("samples")(samples.show_samples)
+runs_app.command("report")(runs.show_report)
+runs_app.command("cancel")(runs.cancel_run)
 
 
 @runs_app.command("resume")
-def runs_resume(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[RUN] [KEY=VALUE]...",
-            help="A run (default: the newest) or RUN/step-N, and values such as train.steps=200.",
-            autocompletion=completion.runs_and_keys,
-        ),
-    ] = None,
-    detach: Detach = False,
-    as_json: AsJson = False,
-) -> None:
+def runs_resume(words: ResumeWords = None, detach: Detach = False, as_json: AsJson = False) -> None:
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
-    from flash.cli.arguments import leading_path
-    from flash.display.output import warn
-    from flash.remote.current import find_current_run
-    from flash.runs.catalog import named_step
-
     name, assignments = leading_path(words, os.path.isdir)
     run = find_current_run(name, warn)
     from flash.cli.train import resume_training
 
     _start(detach, resume_training, run, named_step(name, run), assignments, as_json)
-
-
-def _trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained":
-    from flash.cli.arguments import leading_path
-    from flash.config.load import parse_assignment
-    from flash.launch.trained import find_trained
-
-    name, assignments = leading_path(words, os.path.isdir)
-    from flash.display.output import warn
-
-    return find_trained(name, warn).changed(dict(map(parse_assignment, assignments)), usable_keys)
 
 
 def _start(detach: bool, work: Callable[..., None], *arguments: object) -> None:
@@ -430,8 +275,6 @@ def run_command(command: Callable[[], object]) -> None:
         try:
             command()
         except FlashError as error:
-            from flash.display.output import complain
-
             complain(str(error))
             sys.exit(error.exit_code)
         except KeyboardInterrupt:

@@ -1,20 +1,60 @@
-"""From a command's words to a config."""
+"""The arguments that commands share, and the way from their words to a config or an adapter."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
+from flash.cli import completion
 from flash.config.algorithms import ALGORITHMS
-from flash.config.load import LoadedConfig, load_config
-from flash.config.origins import COMMAND_LINE
-from flash.config.rules import keep_secrets
+from flash.display.output import warn
 from flash.errors import InputError
+
+if TYPE_CHECKING:
+    from flash.config.load import LoadedConfig
+    from flash.launch.trained import Trained
+
+run_argument = partial(typer.Argument, metavar="[RUN]", autocompletion=completion.runs)
+_run_and_values = partial(
+    typer.Argument, metavar="[RUN] [KEY=VALUE]...", autocompletion=completion.runs_and_keys
+)
+_CHOICES = " or ".join(", ".join(ALGORITHMS).rsplit(", ", 1))
+_RUN_OR_STEP = "A run (default: the newest) or RUN/step-N"
+
+Algo = Annotated[
+    str, typer.Argument(metavar="ALGO", help=_CHOICES, autocompletion=completion.algorithms)
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="A config file (default: flash.yaml, then config.yaml), and values to set over it.",
+        autocompletion=completion.keys,
+    ),
+]
+Run = Annotated[str | None, run_argument(help="A directory or name. Default: the newest.")]
+AdapterWords = Annotated[
+    list[str] | None, _run_and_values(help=f"{_RUN_OR_STEP}, and values to set over its config.")
+]
+ResumeWords = Annotated[
+    list[str] | None, _run_and_values(help=f"{_RUN_OR_STEP}, and values such as train.steps=200.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")
+]
 
 
 def load(
     algorithm: str, words: list[str] | None, gpu: str | None = None, gpus: int | None = None
-) -> LoadedConfig:
+) -> "LoadedConfig":
+    from flash.config.load import load_config
+    from flash.config.origins import COMMAND_LINE
+    from flash.config.rules import keep_secrets
+
     if algorithm not in ALGORITHMS:
         raise InputError(
             f"'{algorithm}' is not an algorithm. Name one before the config: "
@@ -28,6 +68,14 @@ def load(
     if gpus is not None:
         worker["worker.gpus"] = gpus
     return loaded.with_values(worker, COMMAND_LINE) if worker else loaded
+
+
+def load_trained(words: list[str] | None, usable_keys: tuple[str, ...]) -> "Trained":
+    from flash.config.load import parse_assignment
+    from flash.launch.trained import find_trained
+
+    name, assignments = leading_path(words, os.path.isdir)
+    return find_trained(name, warn).changed(dict(map(parse_assignment, assignments)), usable_keys)
 
 
 def leading_path(

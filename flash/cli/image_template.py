@@ -2,10 +2,8 @@
 
 import json
 import random
-from importlib.resources import files
 from io import BytesIO
 
-TEMPLATES = ("flash.yaml", "environment.py")
 HELD_OUT_ROWS = 16
 TRAIN_ROWS = 128
 COLOURS = {"red": (220, 30, 30), "green": (30, 160, 50), "blue": (30, 70, 220)}
@@ -13,14 +11,9 @@ MOST_COUNTED, MOST_OTHERS = 4, 3
 CELLS, CELL_PIXELS = 3, 96
 
 
-def image_template() -> dict[str, str | bytes]:
-    """File names, some inside `images/`, and their contents."""
-    template = files("flash.cli") / "template" / "images"
-    texts = {name: (template / name).read_text() for name in TEMPLATES}
-    return {**texts, **counting_task(TRAIN_ROWS, HELD_OUT_ROWS)}
-
-
-def counting_task(train_rows: int, held_out_rows: int) -> dict[str, str | bytes]:
+def counting_task(
+    train_rows: int = TRAIN_ROWS, held_out_rows: int = HELD_OUT_ROWS
+) -> dict[str, str | bytes]:
     """Every count is as common as the others, so the question alone gives nothing away."""
     contents: dict[str, str | bytes] = {}
     for split, size in (("train", train_rows), ("test", held_out_rows)):

@@ -1,21 +1,36 @@
 """`flash init`: small tasks that a laptop can learn in minutes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
 
-from flash.cli.image_template import image_template
+import typer
+
+from flash.cli.image_template import counting_task
 from flash.cli.text_templates import multi_turn_data, single_turn_data, tools_data
 from flash.display.output import say
 from flash.errors import InputError, suggest
 from flash.launch.advice import short_path
 
 TEMPLATES = ("flash.yaml", "environment.py")
-KINDS = ("single-turn", "multi-turn", "tools", "images")
+Files = Mapping[str, str | bytes]
+KINDS: dict[str, Callable[[], Files]] = {
+    "single-turn": single_turn_data,
+    "multi-turn": multi_turn_data,
+    "tools": tools_data,
+    "images": counting_task,
+}
 
 
-def init_project(folder: Path, template: str = "single-turn") -> None:
-    contents = _contents(template)
+def init_project(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
+    template: Annotated[
+        str, typer.Option(help="single-turn, multi-turn, tools or images.")
+    ] = "single-turn",
+) -> None:
+    """Write a working config, reward and data to edit."""
+    contents = project_files(template)
     tops = list(dict.fromkeys(name.partition("/")[0] for name in contents))
     try:
         if taken := [name for name in tops if (folder / name).exists()]:
@@ -35,18 +50,10 @@ def init_project(folder: Path, template: str = "single-turn") -> None:
     say(f"  flash check grpo{config}\n  flash train grpo{config}")
 
 
-def _contents(template: str) -> Mapping[str, str | bytes]:
-    if template == "single-turn":
-        return _written("", TEMPLATES) | single_turn_data()
-    if template == "multi-turn":
-        return _written(template, TEMPLATES) | multi_turn_data()
-    if template == "tools":
-        return _written(template, (*TEMPLATES, "sft.yaml")) | tools_data()
-    if template == "images":
-        return image_template()
-    advice = suggest(template, KINDS, f"The templates are: {', '.join(KINDS)}.")
-    raise InputError(f"There is no template '{template}'. {advice}")
-
-
-def _written(folder: str, names: tuple[str, ...]) -> dict[str, str]:
-    return {name: (files("flash.cli") / "template" / folder / name).read_text() for name in names}
+def project_files(template: str) -> Files:
+    if template not in KINDS:
+        advice = suggest(template, KINDS, f"The templates are: {', '.join(KINDS)}.")
+        raise InputError(f"There is no template '{template}'. {advice}")
+    folder = files("flash.cli") / "template" / ("" if template == "single-turn" else template)
+    names = (name for name in (*TEMPLATES, "sft.yaml") if (folder / name).is_file())
+    return {**{name: (folder / name).read_text() for name in names}, **KINDS[template]()}

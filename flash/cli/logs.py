@@ -2,7 +2,11 @@
 
 import json
 import time
+from typing import Annotated
 
+import typer
+
+from flash.cli.arguments import AsJson, Run
 from flash.display.output import complain, print_json, say, warn
 from flash.redact import redact
 from flash.remote.current import find_current_run
@@ -11,7 +15,17 @@ from flash.runs.jsonl import Follower
 POLL_SECONDS = 0.2
 
 
-def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) -> None:
+def show_logs(
+    name: Run = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
+    ] = False,
+    last: Annotated[
+        int | None, typer.Option("--lines", "-n", min=0, help="Only this many, from the end.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's log: its steps, warnings and retries, and what its processes printed."""
     run = find_current_run(name, warn)
     log = Follower(run.log_file)
     if last is not None:

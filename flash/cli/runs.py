@@ -2,30 +2,32 @@
 
 from datetime import datetime
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from flash import launch
+from flash.cli.arguments import AsJson, Run, run_argument
 from flash.config import RUNS_FOLDER
 from flash.config.algorithms import algorithm_spec
 from flash.display.observer import ConsoleObserver
-from flash.display.output import (
-    errors,
-    number,
-    print_json,
-    say,
-    table,
-    warn,
-)
+from flash.display.output import errors, number, print_json, say, table, warn
 from flash.display.results import print_evaluations, print_outcome, up_to_the_adapter
 from flash.errors import InputError
 from flash.launch.advice import resume_command, short_path
 from flash.remote.current import bring_all_up_to_date, find_current_run
+from flash.report.page import SAMPLE_MEGABYTES, write_report
 from flash.runs.catalog import find_running, list_runs, summarize
 from flash.runs.jsonl import Record
 
 _COMMITS = {"revision": "Model's commit", "teacher_revision": "Teacher's commit"}
 
 
-def show_runs(folder: Path | None, as_json: bool) -> None:
+def show_runs(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: runs")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in a folder, newest first."""
     if folder is not None and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that holds your runs.")
     bring_all_up_to_date(folder or RUNS_FOLDER, warn)
@@ -38,7 +40,8 @@ def show_runs(folder: Path | None, as_json: bool) -> None:
         say(f"There are no runs in {short_path(folder or RUNS_FOLDER)}.")
 
 
-def show_run(name: str | None, as_json: bool) -> None:
+def show_run(name: Run = None, as_json: AsJson = False) -> None:
+    """Show one run's state and results."""
     run = summarize(find_current_run(name, warn))
     if as_json:
         print_json(run)
@@ -78,7 +81,37 @@ def show_run(name: str | None, as_json: bool) -> None:
         say(f"the worker's last word: {said}", "red")
 
 
-def cancel_run(name: str | None, at_once: bool, as_json: bool) -> None:
+def show_report(
+    names: Annotated[
+        list[str] | None,
+        run_argument(metavar="[RUN]...", help="Default: the newest. Several are overlaid."),
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Default: report.html in the run, or for several, here."),
+    ] = None,
+    samples_mb: Annotated[
+        float, typer.Option(help="Room for completions. 0 leaves them out.")
+    ] = SAMPLE_MEGABYTES,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's curves, plan and completions as one HTML file."""
+    path = write_report(names or [], to, samples_mb, warn)
+    size = path.stat().st_size
+    if as_json:
+        print_json({"path": str(path), "bytes": size})
+    else:
+        say(f"Wrote {short_path(path)} ({size / 1e6:.2f} MB). Open it in a browser.")
+
+
+def cancel_run(
+    name: Annotated[
+        str | None, run_argument(help="A directory or name. Default: the one running.")
+    ] = None,
+    at_once: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Save a run and stop it. Returns when its processes have ended."""
     if name is None:
         bring_all_up_to_date(RUNS_FOLDER, lambda _: None)
     run = find_running(name)

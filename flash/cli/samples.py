@@ -1,5 +1,10 @@
 """`flash runs samples`."""
 
+from typing import Annotated
+
+import typer
+
+from flash.cli.arguments import AsJson, Run
 from flash.config.algorithms import algorithm_spec
 from flash.display.output import number, print_json, quote_block, say, warn
 from flash.errors import InputError, count
@@ -12,13 +17,14 @@ SHOWN = 8
 
 
 def show_samples(
-    name: str | None,
-    step: int | None,
-    split: str | None,
-    errors: bool,
-    limit: int | None,
-    as_json: bool,
+    name: Run = None,
+    step: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
+    split: Annotated[str | None, typer.Option(help="train or eval. Default: both.")] = None,
+    errors: Annotated[bool, typer.Option("--errors", help="Only where the reward failed.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Default: 8; with --json, all.")] = None,
+    as_json: AsJson = False,
 ) -> None:
+    """Show a step's completions, with their rewards."""
     if split not in (None, "train", "eval"):
         raise InputError(f"--split is '{split}'. It should be train or eval.")
     run = find_current_run(name, warn)

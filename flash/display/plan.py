@@ -5,14 +5,24 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flash.display.output import duration, say, table, warn
+from flash import launch
+from flash.display.output import duration, print_json, say, table, warn
 from flash.errors import count
 from flash.runs.jsonl import Record
 from flash.units import gib
 
 if TYPE_CHECKING:
+    from flash.config.load import LoadedConfig
     from flash.launch.planning import PlannedRun
     from flash.launch.rental import Rental
+
+
+def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
+    planned, rental = launch.plan(loaded)
+    if as_json:
+        print_json(plan_json(planned, rental))
+    else:
+        print_plan(planned, rental)
 
 
 def plan_json(planned: PlannedRun, rental: Rental | None) -> Record:
@@ -32,7 +42,7 @@ def print_rental(rental: Rental) -> None:
 
 def print_headline(planned: PlannedRun) -> None:
     plan, inputs, load = planned.plan, planned.inputs, planned.inputs.workload
-    place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan["device"]
+    place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan.trainer.device
     place += f" in {planned.machine.nodes} nodes" * (planned.machine.nodes > 1)
     name = f"{planned.loaded.algorithm.upper()} of {inputs.shape.name}"
     if inputs.teacher:

@@ -148,8 +148,8 @@ def _torch_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, 
     # As for a run that trains one row of two tokens: what counts here is whether the weights fit.
     least = Workload(1, 1, 1, 1, base.adapter.rank, base.adapter.parameters)
     pins = EngineConfig(device=config.engine.device, dtype=config.engine.dtype)
-    plan = plan_embedded(base.shape, least, machine, pins)
-    return {"device": plan["device"], "dtype": plan["dtype"]}
+    trainer = plan_embedded(base.shape, least, machine, pins).trainer
+    return {"device": trainer.device, "dtype": trainer.dtype}
 
 
 def _launch(spec: ServerSpec, key: str, machine: Machine, scratch: Path) -> Launch:

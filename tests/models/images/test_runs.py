@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from flash.cli.image_template import image_template
+from flash.cli.init import project_files
 from flash.runs.directory import RunDirectory
 from tests import tiny
 from tests.backends.test_verl_child import run_on_cpu, steps_of, verl_job
@@ -37,7 +37,7 @@ def test_grpo_shows_the_reward_the_images_and_will_not_resume_on_others(
 
 def test_the_template_is_a_project_that_checks(flash, vision_model, tmp_path, monkeypatch):
     (tmp_path / "images").mkdir()
-    for name, content in image_template().items():
+    for name, content in project_files("images").items():
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     monkeypatch.chdir(tmp_path)
 

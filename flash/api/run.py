@@ -136,10 +136,8 @@ class Run:
         """As `flash export`. Returns the folder."""
         from flash.export.export import Options, export
 
-        trained, options = (
-            self._trained(values, MODEL_KEYS),
-            Options(merge, dtype, overwrite, push, public),
-        )
+        trained = self._trained(values, MODEL_KEYS)
+        options = Options(merge, dtype, overwrite, push, public)
         with hushed(quiet), waiting("reading the model") as observe:
             return Path(export(trained, Path(to), options, observe)["path"])
 
@@ -158,10 +156,8 @@ class Run:
         """As `flash serve`, for the length of a `with` block. The server has `url` and `model`."""
         from flash.serving.server import Options, serving
 
-        trained, options = (
-            self._trained(values, SERVING_KEYS),
-            Options(host, port, api_key, name, vllm),
-        )
+        trained = self._trained(values, SERVING_KEYS)
+        options = Options(host, port, api_key, name, vllm)
         with ExitStack() as stack:
             with hushed(quiet), waiting("reading the model") as observe:
                 server = stack.enter_context(serving(trained, options, observe))

@@ -50,7 +50,7 @@ def _print_table(result: Record) -> None:
     rows = []
     for name in after | before:
         old, new = before.get(name), after.get(name)
-        change = "" if old is None or new is None else _signed(new - old)
+        change = "" if old is None or new is None else number(new - old, "+")
         rows.append((name, number(old), number(new), change))
     table(rows, ("", *(side_name(result, side) for side in SIDES), "change"))
     if result["pass_mark"] is not None:
@@ -76,11 +76,11 @@ def _print_verdict(result: Record) -> None:
     label, verdict, other = _LABELS[result["measure"]], result["verdict"], result["against"]
     same = result["rows"] - result["gained"] - result["lost"]
     say(f"{count(result['gained'], 'row')} gained, {result['lost']:,} lost, {same:,} the same.")
-    change = f"{label} {_signed(result['difference'])}"
+    change = f"{label} {number(result['difference'], '+')}"
     if result["interval"] is None:
         say(f"Too few rows to tell {change} from noise. It takes at least 6.", "bold yellow")
         return
-    low, high = map(_signed, result["interval"])
+    low, high = (number(end, "+") for end in result["interval"])
     change += f", {result['confidence']:.0%} interval {low} to {high}"
     if verdict == "within noise":
         say(f"Within noise: {change}.", "bold yellow")
@@ -93,10 +93,6 @@ def _print_verdict(result: Record) -> None:
 def _typical(samples: list[Record], mean: float) -> Record:
     scored = (sample for sample in samples if sample["value"] is not None)
     return min(scored, key=lambda sample: abs(sample["value"] - mean))
-
-
-def _signed(value: float) -> str:
-    return f"{round(value, 3) + 0.0:+.3f}"
 
 
 def _clipped(text: str) -> str:

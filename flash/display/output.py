@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from textwrap import indent, wrap
-from typing import Any
+from typing import Any, Literal
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -92,8 +92,8 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
         say((start + last).rstrip(), "bold" if header and number == 0 else None)
 
 
-def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{round(value, 3) + 0.0:.3f}"
+def number(value: float | None, sign: Literal["", "+"] = "") -> str:
+    return "n/a" if value is None else f"{round(value, 3) + 0.0:{sign}.3f}"
 
 
 def duration(seconds: float) -> str:

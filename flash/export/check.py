@@ -119,13 +119,12 @@ def _probes(trained: Trained, chat: Chat) -> tuple[list[list[Message]], list[lis
     prompts, probes = [], []
     for question, answer in [*_PLAIN_EXCHANGES, *list(own.items())[:2]]:
         prompts.append([*opening, {"role": "user", "content": question}])
-        (tokens,) = chat.encode([chat.render_prompt(prompts[-1]) + answer])
-        probes.append(tokens[-PROBE_TOKENS:])
+        probes.append(_tokens(chat, prompts[-1], answer)[-PROBE_TOKENS:])
     return prompts, probes
 
 
-def _tokens(chat: Chat, prompt: list[Message]) -> list[int]:
-    return chat.encode([chat.render_prompt(prompt)])[0]
+def _tokens(chat: Chat, prompt: list[Message], answer: str = "") -> list[int]:
+    return chat.encode([chat.render_prompt(prompt) + answer])[0]
 
 
 def _distance(one_TV: Tensor, other_TV: Tensor) -> float:

@@ -29,9 +29,8 @@ class Destination:
             fix = "Remove --public" if is_public else "Add --public"
             state = "private" if earlier.private else "public"
             raise InputError(f"{self.name} exists, and is {state}. {fix}, or name another.")
-        if {file.rfilename for file in earlier.siblings or ()} - {
-            ".gitattributes"
-        } and not overwrite:
+        files = {file.rfilename for file in earlier.siblings or ()} - {".gitattributes"}
+        if files and not overwrite:
             raise InputError(f"{self.name} already holds files. Name another, or add --overwrite.")
 
     def push(self, folder: Path) -> str:

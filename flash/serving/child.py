@@ -1,7 +1,6 @@
 """A server's process."""
 
 import os
-import socket
 from typing import Any
 
 from flash.engines.vllm.serve_arguments import as_words
@@ -23,7 +22,10 @@ def work(spec: ServerSpec, events: Events) -> None:
         serve(spec, listener)
     else:
         events.phase("loading vLLM")
-        _serve_with_vllm(spec, listener)
+        from flash.engines.vllm import api_server
+
+        assert spec.adapter.init_from
+        api_server.serve(vllm_words(spec), listener, spec.adapter.init_from, spec.vocab_size)
     raise RunError("Its engine died, or another process told it to stop.", "infrastructure")
 
 
@@ -40,13 +42,6 @@ def vllm_words(spec: ServerSpec) -> list[str]:
     if spec.template:
         own["chat_template"] = spec.template
     return [*as_words(spec.engine | own), *(spec.extra_words or [])]
-
-
-def _serve_with_vllm(spec: ServerSpec, listener: socket.socket) -> None:
-    from flash.engines.vllm.api_server import serve
-
-    assert spec.adapter.init_from
-    serve(vllm_words(spec), listener, spec.adapter.init_from, spec.vocab_size)
 
 
 if __name__ == "__main__":

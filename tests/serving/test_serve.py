@@ -123,6 +123,16 @@ def test_chat_keeps_the_conversation_until_a_reset(chat, run, tiny_model, monkey
     assert shown.out.splitlines() == [first, second, first] and "cut off" in shown.err
 
 
+@pytest.mark.parametrize(
+    "text, message",
+    [("one " * 5000, "the context is"), ("\udcff", "not valid text")],
+    ids=["long", "broken"],
+)
+def test_chat_says_why_a_message_is_refused(chat, text, message):
+    shown = chat("-m", text)
+    assert shown.code == 2 and message in shown.err and "Error code" not in shown.err
+
+
 def test_chat_shows_the_base_beside_the_adapter(chat, run, tiny_model, monkeypatch):
     own = greedy(tiny_model, run.adapter, asked("one"))
     assert chat("-m", "one", "--base").out.startswith(f"adapter:\n{own}\nbase:\n")

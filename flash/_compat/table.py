@@ -357,7 +357,6 @@ ATTRIBUTES = {
 """By old module: a class, one of its attributes or methods, and that one's new name."""
 KEYWORDS = {
     "flash.backends.verl.child.lone_server": {"LoneServer.__init__": {"pulse": "heartbeat"}},
-    "flash.environments.episodes.session": {"Session.__init__": {"world": "loaded"}},
     "flash.cli.app": {
         "runs_show": {"run": "name"},
         "runs_logs": {"run": "name", "lines": "last"},
@@ -365,6 +364,7 @@ KEYWORDS = {
         "runs_cancel": {"run": "name", "now": "at_once"},
     },
     "flash.cli.report": {"show_report": {"target": "to", "megabytes": "samples_mb"}},
+    "flash.environments.episodes.session": {"Session.__init__": {"world": "loaded"}},
     "flash.runs.watchdog": {"Watchdog.__init__": {"pulse": "heartbeat"}},
     "flash.training.ahead": {"RunAhead.__init__": {"player": "collector"}},
     "flash.training.feed": {"RolloutFeed.__init__": {"roller": "collector"}},

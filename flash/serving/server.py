@@ -95,7 +95,7 @@ def serving(trained: Trained, options: Options, observe: EventHandler) -> Iterat
             directory=task.directory,
             sampled_context=trained.token_limit * algorithm_spec(trained.algorithm).generates,
         )
-        launch = _launch(spec, options.key, machine, scratch)
+        launch = _launch(spec, trained.algorithm, options.key, machine, scratch)
         with _supervised(task, launch, observe) as (url, ending):
             yield Server(url, name, "vllm" if uses_vllm else "transformers", ending)
 
@@ -152,10 +152,10 @@ def _torch_engine(base: Base, config: RunConfig, machine: Machine) -> dict[str, 
     return {"device": trainer.device, "dtype": trainer.dtype}
 
 
-def _launch(spec: ServerSpec, key: str, machine: Machine, scratch: Path) -> Launch:
+def _launch(spec: ServerSpec, algorithm: str, key: str, machine: Machine, scratch: Path) -> Launch:
     spec.save(scratch / "spec")
     backend = "embedded" if spec.extra_words is None else "verl"
-    environment = backend_launch(backend, "grpo", 1, machine.cpus, scratch).environment | {
+    environment = backend_launch(backend, algorithm, 1, machine.cpus, scratch).environment | {
         SPEC_VARIABLE: str(scratch / "spec"),
         KEY_VARIABLE: key,
         EVENTS_VARIABLE: str(spec.directory.events_file),

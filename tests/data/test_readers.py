@@ -106,7 +106,7 @@ def test_every_way_of_saving_text_gives_the_same_rows(read, name):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
-@pytest.mark.parametrize("before", [1, decoding.BLOCK - 2, 20 * decoding.BLOCK])
+@pytest.mark.parametrize("before", [1, 65_534, 1_400_000])
 def test_the_first_accent_may_come_late(read, encoding, before):
     log = ReadLog()
     rows = read("a.txt", f"{'a' * before}\né and “more”\n".encode(encoding), log)
@@ -125,7 +125,22 @@ def test_text_in_another_code_page_is_shown_as_it_was_read(read):
     log = ReadLog()
     read("a.csv", "text\nПривет\n".encode("cp1251"), log)  # noqa: RUF001
     [warning] = log.warnings
-    assert "a.csv:2: is not UTF-8" in warning and "If 'Ïðèâåò' looks wrong" in warning
+    assert "a.csv:2: the file is not UTF-8" in warning and "If 'Ïðèâåò' looks wrong" in warning
+
+
+@pytest.mark.parametrize("lines", [b"\xc3\xa9\n\xe9\n", b"\xe9\n\xc3\xa9\n"])
+def test_mixed_encodings_are_reported(read, lines):
+    log = ReadLog()
+    read("a.csv", b"text\n" + lines, log)
+    [warning] = log.warnings
+    assert "not UTF-8 throughout, so all of it was read as Windows-1252" in warning
+
+
+@pytest.mark.parametrize("first", ["e", "é"])
+def test_a_stray_byte_beyond_the_sample_is_refused(read, monkeypatch, first):
+    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 7)
+    with pytest.raises(InputError, match=r"a.csv:3: holds bytes that are not UTF-8"):
+        read("a.csv", f"text\n{first}\n".encode() + b"\xe9\n")
 
 
 def test_binary_files_give_the_same_rows(read):
@@ -217,8 +232,6 @@ BROKEN = [
     ("a.csv", "prompt,Answer,answer \na,1,2\n", "a.csv:1: columns 2 and 3 are both headed"),
     ("a.csv", "text\n日本語。\n".encode("shift_jis"), "a.csv:2: holds bytes that are not UTF-8"),
     ("a.csv", "text\n" + "abc\n" * 9 + "d\0e\n", "a.csv:11: holds a zero byte"),
-    ("a.csv", "text\né\n".encode() + b"\xe9\n", "a.csv:3: holds bytes that are not UTF-8"),
-    ("a.csv", b"text\n\xe9\n" + "é\n".encode(), "a.csv:2: holds bytes that are not UTF-8"),
     ("a.csv", "text\nab".encode("utf-16")[:-1], "is damaged UTF-16"),
     ("a.csv", saved(workbook(Data=TABLE)), "Name it .xlsx"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "is a damaged gzip file"),

@@ -15,16 +15,22 @@ from flash.errors import InputError
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # No byte-order mark vouches for these, and almost any bytes are valid in them.
 _GUESSES = ("Windows-1252", "utf-16-le", "utf-16-be")
-BLOCK = 1 << 16
+SAMPLE_BYTES = 4 << 20
 _ACCENT = re.compile("[^\x00-\x7f]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def decoded_pieces(file: IO[bytes], path: Path, log: ReadLog) -> Iterator[str]:
     """Lines, ending in '\\n'. One over the row limit comes in pieces, so none fills the memory."""
-    encoding = chardet.detect(_sample(file), include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    found = chardet.detect(
+        file.read(SAMPLE_BYTES),
+        max_bytes=SAMPLE_BYTES,
+        include_encodings=ENCODINGS,
+        no_match_encoding="utf-8",
+    )
+    encoding = found["encoding"] or "utf-8"
     file.seek(0)
-    line, guessed_at = 1, 0
+    line, should_warn = 1, encoding in _GUESSES
     with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
         try:
             while piece := text.readline(MAX_ROW_SIZE + 1):
@@ -32,19 +38,13 @@ def decoded_pieces(file: IO[bytes], path: Path, log: ReadLog) -> Iterator[str]:
                     raise _refusal(path, line, "holds a zero byte, so it is damaged or is not text")
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise _refusal(path, line, "holds bytes that are not UTF-8")
-                if encoding in _GUESSES and (accent := _ACCENT.search(piece)):
-                    if not guessed_at:
-                        guessed_at = line
-                        shown = piece[max(0, accent.start() - 15) : accent.end() + 15].strip()
-                        log.warnings.append(
-                            f"{path}:{line}: is not UTF-8, so the file was read as {encoding}. "
-                            f"If {shown!r} looks wrong, save it as UTF-8."
-                        )
-                    # The warning's example would look right, while this line is garbled.
-                    as_utf8 = piece.encode(encoding).decode(errors="replace")
-                    if encoding == "Windows-1252" and "\ufffd" not in as_utf8:
-                        cause = f"holds bytes that are not UTF-8, though line {line} is UTF-8"
-                        raise _refusal(path, guessed_at, cause)
+                if should_warn and (accent := _ACCENT.search(piece)):
+                    should_warn = False
+                    shown = piece[max(0, accent.start() - 15) : accent.end() + 15].strip()
+                    log.warnings.append(
+                        f"{path}:{line}: the file is not UTF-8 throughout, so all of it was read "
+                        f"as {encoding}. If {shown!r} looks wrong, save it as UTF-8."
+                    )
                 # Files that were joined end to end keep their byte-order marks.
                 yield piece.lstrip("\ufeff")
                 line += piece.endswith("\n")
@@ -59,17 +59,6 @@ def whole_lines(pieces: Iterator[str], path: Path) -> Iterator[str]:
             raise too_large(f"{path}:{number}")
         # Old Windows programs end a file with Ctrl-Z.
         yield piece.removesuffix("\x1a")
-
-
-def _sample(file: IO[bytes]) -> bytes:
-    """The file's start and its first line that is not ASCII, which may lie far into it."""
-    start = b""
-    while (block := file.read(BLOCK)) and block.isascii():
-        start = start or block
-    sample = start + block + file.read(BLOCK)
-    # With later lines in it, one stray byte would have a whole UTF-8 file taken for Windows-1252.
-    line = re.search(rb"[\x80-\xff][^\r\n]*[\r\n]", sample)
-    return sample[: line.end()] if line and b"\0" not in sample else sample
 
 
 def _refusal(path: Path, line: int, cause: str) -> InputError:

@@ -1,4 +1,4 @@
-"""CSV and TSV files. Every cell stays text."""
+"""CSV, TSV and plain text files. Every cell stays text."""
 
 import csv
 import re
@@ -31,6 +31,19 @@ def delimited_rows(
     separator, is_spaced = _dialect(sample, separators, expected)
     records = _records(chain(sample, lines), path, separator, is_spaced)
     yield from table_rows(records, expected, log)
+
+
+def text_rows(pieces: Iterator[str], path: Path, expected: Set[str], log: ReadLog) -> Iterator[Row]:
+    """One row for each line."""
+    first = next(pieces, "")
+    pieces = chain([first], pieces)
+    # Excel gives this suffix to its tab-separated files.
+    if "\t" in first and count_expected(first.split("\t", 1000), expected):
+        yield from delimited_rows(pieces, path, "\t", expected, log)
+        return
+    for number, line in enumerate(whole_lines(pieces, path), 1):
+        if line.strip():
+            yield Row(f"{path}:{number}", {"text": line.rstrip()}, len(line))
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

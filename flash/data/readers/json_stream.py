@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from flash.errors import InputError
 
 MAX_DEPTH = 100
 READ_AHEAD = 1 << 16
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 class TooLarge(Exception):
@@ -21,11 +22,8 @@ class TooLarge(Exception):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key '{key:.60}' is there twice")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key '{key:.60}' is there twice")
     return values
 
 
@@ -73,12 +71,12 @@ class JsonStream:
 
     def peek(self) -> str:
         """The next character after any space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            assert space
-            self._advance(space.end())
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
+        while not (found := _NOT_SPACE.search(self._text, self._position)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
 
     def skip(self, character: str) -> bool:
         if found := self.peek() == character:

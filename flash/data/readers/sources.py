@@ -15,10 +15,9 @@ from flash.data.cells import is_empty
 from flash.data.columns import plain_name
 from flash.data.image_sources import IMAGE_COLUMNS
 from flash.data.readers.decoding import decoded_pieces
-from flash.data.readers.delimited import delimited_rows
+from flash.data.readers.delimited import delimited_rows, text_rows
 from flash.data.readers.json_rows import json_lines_rows, json_rows
 from flash.data.readers.tables import expected_names
-from flash.data.readers.text import text_rows
 from flash.data.readers.typed import hub_rows, parquet_rows
 from flash.data.readers.xlsx import xlsx_rows
 from flash.data.rows import ReadLog, Row

@@ -51,18 +51,15 @@ def _hub_values(
 
     try:
         dataset = datasets.load_dataset(name, subset, split=split)
-        for column in filter(lambda column: plain_name(column) in image_columns, _columns(dataset)):
-            _keep_encoded(dataset.info.features[column])
+        for column in getattr(dataset, "column_names", None) or ():
+            if plain_name(column) in image_columns:
+                _keep_encoded(dataset.info.features[column])
         yield from dataset
     except Exception as error:  # datasets has no common base class for its errors.
         raise InputError(
             f"'{name}' is not a file here, and did not load as a Hub dataset: {first_line(error)}\n"
             "  Check the name, data.subset and the split, and 'hf auth login' if it is private."
         ) from None
-
-
-def _columns(dataset: Any) -> list[str]:
-    return list(getattr(dataset, "column_names", None) or ())
 
 
 def _keep_encoded(feature: Any) -> None:

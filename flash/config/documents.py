@@ -1,6 +1,5 @@
 """YAML, TOML and JSON text to plain values, remembering each key's line."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -70,8 +69,7 @@ def read_document(path: Path) -> Document:
 
 def parse_value(text: str) -> Any:
     """A command-line value, typed as it would be in a YAML file."""
-    values, _ = _parse_yaml(text, None)
-    return values
+    return _parse_yaml(text, None)[0]
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
@@ -86,9 +84,8 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if len(raw) > MAX_CONFIG_BYTES:
         raise InputError(f"{path}: is over 1 MiB, too large for a config. Is it a data file?")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
@@ -99,8 +96,6 @@ def _parse_yaml(text: str, path: Path | None) -> tuple[Any, dict[str, int]]:
     try:
         root = yaml.compose(text, _Loader)
         lines = _key_lines(root, path)
-        if path:
-            _keep_revisions_as_text(root)
         return root and _Loader("").construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -112,16 +107,6 @@ def _parse_yaml(text: str, path: Path | None) -> tuple[Any, dict[str, int]]:
         problem = str(error).splitlines()[0]
     place = f"{path}:{line}: " if path else ""
     raise InputError(f"{place}not valid YAML: {problem}. {advice}")
-
-
-def _keep_revisions_as_text(node: yaml.Node | None, prefix: str = "") -> None:
-    """The tag 1.10 and the commits 0123456 and 12e3456 look like numbers, but are names."""
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        name = f"{prefix}{key.value}"
-        if name in REVISION_KEYS and value.tag in _RETYPED:
-            value.tag = "tag:yaml.org,2002:str"
-        elif not prefix:
-            _keep_revisions_as_text(value, f"{name}.")
 
 
 def _key_lines(root: yaml.Node | None, path: Path | None) -> dict[str, int]:
@@ -143,6 +128,9 @@ def _key_lines(root: yaml.Node | None, path: Path | None) -> dict[str, int]:
                         f"{place}duplicate key '{name}', also on line {lines[name]}. Keep one."
                     )
                 lines[name] = line
+                # The tag 1.10 and the commits 0123456 and 12e3456 look like numbers, but are names.
+                if path and name in REVISION_KEYS and value.tag in _RETYPED:
+                    value.tag = "tag:yaml.org,2002:str"
                 if isinstance(value, yaml.CollectionNode) and len(prefix) < 1000:
                     pending.append((f"{name}.", value))
     raise InputError(f"{path or 'the value'}: holds too many values, or refers to itself.")

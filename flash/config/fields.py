@@ -11,14 +11,11 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
+OneOrSeveral = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Int = Annotated[int, BeforeValidator(_not_a_bool)]
 Float = Annotated[float, BeforeValidator(_not_a_bool)]
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Texts = Annotated[list[Text], OneOrSeveral]
 
 
 class Section(BaseModel):

@@ -5,10 +5,13 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
+from typing import Any, TypeVar
 
 from flash.config import RUNS_FOLDER
+from flash.config.fields import Section
 from flash.config.origins import Origins
 from flash.config.revisions import folder_has_no_revision, revised_models
 from flash.config.reward import parts_of
@@ -19,59 +22,36 @@ from flash.errors import suggest
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_S = TypeVar("_S", bound=Section)
 
 
 def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
-    worker = config.worker.with_paths(lambda key, path: _absolute(key, path, origins))
+    worker = config.worker.with_paths(lambda key, path: _Resolver(key, origins).absolute(path))
 
-    def resolved(key: str, value: str | None, resolve: "_Resolver") -> str | None:
+    def resolved(key: str, value: Any, resolve: Callable[[_Resolver, str], str]) -> Any:
+        if isinstance(value, list):
+            return [resolved(key, one, resolve) for one in value]
+        if isinstance(value, dict):
+            return {name: located(f"{key}.{name}", part) for name, part in value.items()}
         if value is None or worker.is_mounted(value):
             return value
         try:
-            return resolve(key, value, origins)
+            return resolve(_Resolver(key, origins), value)
         except (OSError, ValueError) as error:
             raise origins.refuse(key, f"'{key}' is not a usable path: {error}.") from None
 
     def located(key: str, part: Part) -> Part:
-        paths = {}
         if isinstance(part, FunctionPart):
-            paths["use"] = resolved(f"{key}.use", part.use, _environment)
-        elif isinstance(part, JsonSchemaPart) and isinstance(part.definition, str):
-            paths["definition"] = resolved(f"{key}.schema", part.definition, _file)
-        return part.model_copy(update=paths)
+            return _with(part, "use", resolved(f"{key}.use", part.use, _Resolver.environment))
+        if isinstance(part, JsonSchemaPart) and isinstance(schema := part.definition, str):
+            return _with(part, "definition", resolved(f"{key}.schema", schema, _Resolver.file))
+        return part
 
-    given = config.environment
-    environment = (
-        {name: located(f"environment.{name}", part) for name, part in given.items()}
-        if isinstance(given, dict)
-        else resolved("environment", given, _environment)
-    )
-    data = {
-        "train": resolved("data.train", config.data.train, _data),
-        "eval": resolved("data.eval", config.data.eval, _data),
-    }
-    teacher = {"tokenizer": resolved("teacher.tokenizer", config.teacher.tokenizer, _tokenizer)}
-    if config.teacher.url is None:
-        teacher["model"] = resolved("teacher.model", config.teacher.model, _model)
-    lora = {"init_from": resolved("lora.init_from", config.lora.init_from, _adapter)}
-    tools = {
-        "functions": [
-            resolved("tools.functions", one, _function) for one in config.tools.functions
-        ],
-        "mcp": [resolved("tools.mcp", one, _server) for one in config.tools.mcp],
-    }
-    config = config.model_copy(
-        update={
-            "model": resolved("model", config.model, _model),
-            "environment": environment,
-            "output": resolved("output", config.output, _output),
-            "data": config.data.model_copy(update=data),
-            "lora": config.lora.model_copy(update=lora),
-            "teacher": config.teacher.model_copy(update=teacher),
-            "tools": config.tools.model_copy(update=tools),
-            "worker": worker,
-        }
-    )
+    config = _with(config, "worker", worker)
+    for key, resolve in _PATH_KEYS.items():
+        # Behind a URL, the teacher's name is the server's own.
+        if key != "teacher.model" or config.teacher.url is None:
+            config = _with(config, key, resolved(key, attrgetter(key)(config), resolve))
     for key, model in revised_models(config.model_dump(include={"model", "teacher"})).items():
         if attrgetter(key)(config) and Path(model or "").is_absolute():
             raise origins.refuse(key, folder_has_no_revision(key, model))
@@ -116,106 +96,116 @@ def data_files(source: str) -> list[Path]:
     return [file for file in files if file.is_file() and not file.name.startswith("~$")]
 
 
-_Resolver = Callable[[str, str, Origins], str]
+def _with(section: _S, key: str, value: Any) -> _S:
+    name, _, rest = key.partition(".")
+    inner = _with(getattr(section, name), rest, value) if rest else value
+    return section.model_copy(update={name: inner})
 
 
-def _absolute(key: str, value: str, origins: Origins) -> Path:
-    # Not resolve(): a symlink's own name is what tells a file's format.
-    return Path(os.path.normpath(origins.folder(key) / os.path.expanduser(value)))  # noqa: PTH111
+class _Resolver:
+    """Resolves one key's value, with a method for each kind of path."""
 
+    def __init__(self, key: str, origins: Origins) -> None:
+        self.key, self.folder = key, origins.folder(key)
+        self.refuse = partial(origins.refuse, key)
 
-def _not_found(key: str, path: Path, origins: Origins, otherwise: str = "") -> Exception:
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    advice = otherwise or f"Relative paths start from {origins.folder(key)}."
-    return origins.refuse(
-        key, f"'{key}' names {path}, which does not exist. {suggest(path.name, neighbours, advice)}"
-    )
+    def absolute(self, value: str) -> Path:
+        # Not resolve(): a symlink's own name is what tells a file's format.
+        return Path(os.path.normpath(self.folder / os.path.expanduser(value)))  # noqa: PTH111
 
+    def not_found(self, path: Path, otherwise: str = "") -> Exception:
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        advice = otherwise or f"Relative paths start from {self.folder}."
+        advice = suggest(path.name, neighbours, advice)
+        return self.refuse(f"'{self.key}' names {path}, which does not exist. {advice}")
 
-def _model(key: str, value: str, origins: Origins) -> str:
-    path = _absolute(key, value, origins)
-    if (path / "config.json").is_file():
-        return str(path)
-    if path.exists():
-        raise origins.refuse(key, f"{path} has no config.json. Name the model's own folder.")
-    if _HUB_NAME.fullmatch(value):
-        return value
-    raise _not_found(key, path, origins)
-
-
-def _tokenizer(key: str, value: str, origins: Origins) -> str:
-    path = _absolute(key, value, origins)
-    return str(path) if path.is_dir() else _model(key, value, origins)
-
-
-def _data(key: str, value: str, origins: Origins) -> str:
-    if value.startswith(TASK_PREFIX):
-        return value
-    path = _absolute(key, value, origins)
-    if path.is_dir():
-        raise origins.refuse(
-            key, f"'{key}' names the folder {path}. Name a file in it, or several as in *.jsonl."
-        )
-    if data_files(str(path)):
-        return str(path)
-    if any(character in value for character in "*?["):
-        raise origins.refuse(key, f"'{key}' names {path}, which matches no file. Check the path.")
-    if _HUB_NAME.fullmatch(value) and path.suffix.lower() not in DATA_SUFFIXES:
-        return value
-    raise _not_found(key, path, origins)
-
-
-def _environment(key: str, value: str, origins: Origins) -> str:
-    if value == "gsm8k" or value.startswith(TASK_PREFIX):
-        return value
-    file, name = split_environment(value)
-    path = _absolute(key, file, origins)
-    if path.is_file():
-        return f"{path}:{name}" if name else str(path)
-    if value in BUILT_INS:
-        return value
-    known = [*BUILT_INS, f"{TASK_PREFIX}{name or 'TASK'}"]
-    built_in = f"Name a Python file, {TASK_PREFIX}TASK, or a built-in: {', '.join(BUILT_INS)}."
-    raise _not_found(key, path, origins, suggest(value, known, built_in))
-
-
-def _file(key: str, value: str, origins: Origins) -> str:
-    path = _absolute(key, value, origins)
-    if not path.is_file():
-        raise _not_found(key, path, origins)
-    return str(path)
-
-
-def _function(key: str, value: str, origins: Origins) -> str:
-    file, name = split_environment(value)
-    return ":".join(filter(None, [_file(key, file, origins), name]))
-
-
-def _server(key: str, value: str, origins: Origins) -> str:
-    """A Python file, a URL, or a command, in which the words that name files become absolute."""
-    if value.startswith(("http://", "https://")):
-        return value
-    is_script = _absolute(key, value, origins).is_file() or " " not in value
-    if value.endswith(".py") and is_script:
-        return _file(key, value, origins)
-    paths = ((word, _absolute(key, word, origins)) for word in shlex.split(value))
-    return shlex.join(str(path) if path.is_file() else word for word, path in paths)
-
-
-def _adapter(key: str, value: str, origins: Origins) -> str:
-    given = _absolute(key, value, origins)
-    for path in (given, (RUNS_FOLDER / value).absolute()):
-        for folder in (path, path / "adapter", path.parent / "checkpoints" / path.name):
-            if (folder / "adapter_config.json").is_file():
-                return str(folder)
+    def model(self, value: str) -> str:
+        path = self.absolute(value)
+        if (path / "config.json").is_file():
+            return str(path)
         if path.exists():
-            raise origins.refuse(
-                key,
-                f"{path} holds no adapter. Name a run that succeeded, one of a run's "
-                "checkpoints as RUN/step-N, or a folder with adapter_config.json.",
+            raise self.refuse(f"{path} has no config.json. Name the model's own folder.")
+        if _HUB_NAME.fullmatch(value):
+            return value
+        raise self.not_found(path)
+
+    def tokenizer(self, value: str) -> str:
+        path = self.absolute(value)
+        return str(path) if path.is_dir() else self.model(value)
+
+    def data(self, value: str) -> str:
+        if value.startswith(TASK_PREFIX):
+            return value
+        path = self.absolute(value)
+        if path.is_dir():
+            raise self.refuse(
+                f"'{self.key}' names the folder {path}. "
+                "Name a file in it, or several as in *.jsonl."
             )
-    raise _not_found(key, given, origins)
+        if data_files(str(path)):
+            return str(path)
+        if any(character in value for character in "*?["):
+            raise self.refuse(f"'{self.key}' names {path}, which matches no file. Check the path.")
+        if _HUB_NAME.fullmatch(value) and path.suffix.lower() not in DATA_SUFFIXES:
+            return value
+        raise self.not_found(path)
+
+    def environment(self, value: str) -> str:
+        if value == "gsm8k" or value.startswith(TASK_PREFIX):
+            return value
+        file, name = split_environment(value)
+        path = self.absolute(file)
+        if path.is_file():
+            return f"{path}:{name}" if name else str(path)
+        if value in BUILT_INS:
+            return value
+        known = [*BUILT_INS, f"{TASK_PREFIX}{name or 'TASK'}"]
+        built_in = f"Name a Python file, {TASK_PREFIX}TASK, or a built-in: {', '.join(BUILT_INS)}."
+        raise self.not_found(path, suggest(value, known, built_in))
+
+    def file(self, value: str) -> str:
+        path = self.absolute(value)
+        if not path.is_file():
+            raise self.not_found(path)
+        return str(path)
+
+    def function(self, value: str) -> str:
+        file, name = split_environment(value)
+        return ":".join(filter(None, [self.file(file), name]))
+
+    def server(self, value: str) -> str:
+        """A Python file, a URL, or a command, whose words that name files become absolute."""
+        if value.startswith(("http://", "https://")):
+            return value
+        is_script = self.absolute(value).is_file() or " " not in value
+        if value.endswith(".py") and is_script:
+            return self.file(value)
+        paths = ((word, self.absolute(word)) for word in shlex.split(value))
+        return shlex.join(str(path) if path.is_file() else word for word, path in paths)
+
+    def adapter(self, value: str) -> str:
+        given = self.absolute(value)
+        for path in (given, (RUNS_FOLDER / value).absolute()):
+            for folder in (path, path / "adapter", path.parent / "checkpoints" / path.name):
+                if (folder / "adapter_config.json").is_file():
+                    return str(folder)
+            if path.exists():
+                raise self.refuse(
+                    f"{path} holds no adapter. Name a run that succeeded, one of a run's "
+                    "checkpoints as RUN/step-N, or a folder with adapter_config.json.",
+                )
+        raise self.not_found(given)
 
 
-def _output(key: str, value: str, origins: Origins) -> str:
-    return str(_absolute(key, value, origins))
+_PATH_KEYS: dict[str, Callable[[_Resolver, str], str]] = {
+    "environment": _Resolver.environment,
+    "data.train": _Resolver.data,
+    "data.eval": _Resolver.data,
+    "teacher.tokenizer": _Resolver.tokenizer,
+    "teacher.model": _Resolver.model,
+    "lora.init_from": _Resolver.adapter,
+    "tools.functions": _Resolver.function,
+    "tools.mcp": _Resolver.server,
+    "model": _Resolver.model,
+    "output": lambda resolver, value: str(resolver.absolute(value)),
+}

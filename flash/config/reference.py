@@ -26,8 +26,8 @@ impossible combinations are refused with exit code 2, before any weights load.
 An editor can [check and complete](editors.md) a config as you type.
 """
 _TYPE_NAMES = {"string": "text", "array": "list of text", "object": "mapping", "boolean": "bool"}
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_PYDANTIC_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+_SIGNS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+_SIGNS |= {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 def reference() -> str:
@@ -58,8 +58,7 @@ def _values(schema: dict[str, Any]) -> str:
     schema = schema | schema.get("anyOf", [{}])[0]
     if "enum" in schema:
         return ", ".join(f"`{choice}`" for choice in schema["enum"])
-    signs = _BOUNDS | _PYDANTIC_BOUNDS
-    bounds = ", ".join(f"{sign} {schema[key]}" for key, sign in signs.items() if key in schema)
+    bounds = ", ".join(f"{sign} {schema[key]}" for key, sign in _SIGNS.items() if key in schema)
     return f"{_TYPE_NAMES.get(schema['type'], schema['type'])} {bounds}".strip()
 
 

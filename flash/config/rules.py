@@ -92,15 +92,10 @@ def _reward_rules(config: RunConfig) -> list[Rule]:
     parts = parts_of(config.environment)
     tasks = [part.use for part in parts.values() if isinstance(part, TaskPart)]
     rules = [(len(tasks) > 1, "environment", "a run takes one reasoning-gym task. Keep one.")]
-    rules += [
-        (
-            bool(tasks) and source.startswith(TASK_PREFIX) and source not in tasks,
-            key,
-            f"{key} is {source}, but the reward scores another task. Name the same in both.",
-        )
-        for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval))
-        if source
-    ]
+    for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        if tasks and source and source.startswith(TASK_PREFIX):
+            message = f"{key} is {source}, but the reward scores another task."
+            rules.append((source not in tasks, key, f"{message} Name the same in both."))
     for name, part in parts.items():
         key = f"environment.{name}"
         if isinstance(part, JudgePart):

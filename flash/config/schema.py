@@ -1,15 +1,49 @@
 """Every config key. docs/config.md is generated from these classes and their docstrings."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
-from flash.config.data import DataConfig
-from flash.config.fields import Float, Int, Section, Text, Texts
+from flash.config.fields import Float, Int, OneOrSeveral, Section, Text, Texts
 from flash.config.reward import EnvironmentValue, RewardConfig
-from flash.config.tools import ToolsConfig
-from flash.config.tracking import TrackingConfig
 from flash.config.worker import WorkerConfig
+
+
+class DataConfig(Section):
+    """The rows to learn from, and how a row becomes a conversation."""
+
+    train: Text
+    """A JSONL, JSON, CSV, TSV, Parquet, xlsx or text file, which may be gzipped; a pattern such
+    as `parts/*.jsonl`; the name of a Hub dataset; or `reasoning-gym:TASK`, which is the default
+    when `environment` names that task."""
+    eval: Text | None = None
+    """Held-out rows, measured before, during and after training."""
+    eval_fraction: Float | None = Field(None, gt=0, lt=1)
+    """In place of `eval`, hold out this share of `train`'s rows."""
+    eval_seed: Int = Field(0, ge=0, lt=2**31)
+    """Chooses the rows that `eval_fraction` holds out. `train.seed` has no say in that."""
+    subset: Text | None = None
+    """The configuration of a Hub dataset, such as `main`."""
+    split: Text = "train"
+    """The split that a Hub dataset in `train` is read from."""
+    eval_split: Text = "test"
+    """The split that a Hub dataset in `eval` is read from."""
+    sheet: Text | None = None
+    """The sheet of an xlsx workbook. Unset: the one that has the rows."""
+    columns: dict[Text, Text] = {}
+    """New columns, each with the column or nested field it is read from, such as
+    `{prompt: instruction, completion: instances.0.output}`."""
+    prompt_column: Text | None = None
+    """The column with the prompt. Unset: it is found by its name, such as `question`."""
+    system_prompt: Text | None = None
+    """Put before every conversation that has no system message of its own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Passed to the model's chat template, such as `{enable_thinking: false}`."""
+    image_processor_kwargs: dict[str, JsonValue] = {}
+    """Passed to the model's image processor, to bound an image's tokens: SmolVLM takes
+    `{do_image_splitting: false}`, and Qwen-VL `{max_pixels: 200704}`."""
+    ignore_image_column: bool = False
+    """Treat a column named `image` or `images` like any other, and show the model text alone."""
 
 
 class LoraConfig(Section):
@@ -141,6 +175,19 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+class ToolsConfig(Section):
+    """What the model may call in an [episode](environments.md), beside an Environment's own."""
+
+    functions: Texts = []
+    """`file.py` for all its public functions, or `file.py:function`."""
+    mcp: Texts = []
+    """MCP servers, each a Python file, a command, or the URL of one that is running."""
+    timeout_seconds: Float = Field(30.0, gt=0, le=86_400)
+    """A call that takes longer is answered with an error."""
+    max_output_characters: Int = Field(2000, ge=1)
+    """A longer result is cut here, and says so."""
+
+
 class EvalConfig(Section):
     """How `data.eval` is measured."""
 
@@ -199,6 +246,22 @@ class SupervisorConfig(Section):
     the count again."""
     retry_seconds: Float = Field(2.0, ge=0, le=600)
     """The pause before a restart. Each further one is four times as long, up to 10 minutes."""
+
+
+Tracker = Literal["wandb", "tensorboard", "mlflow"]
+
+
+class TrackingConfig(Section):
+    """Where a copy of the metrics goes. See [trackers](trackers.md)."""
+
+    to: Annotated[list[Tracker], OneOrSeveral] = []
+    """Any of `wandb`, `tensorboard` and `mlflow`. Each is an extra of the same name."""
+    project: Text = "flash"
+    """W&B's project, and MLflow's experiment."""
+    name: Text | None = None
+    """The run's name there. Unset: that of its directory."""
+    finish_seconds: Float = Field(60.0, ge=0, le=86_400)
+    """How long trackers get to send what is left, once the run has ended."""
 
 
 class EngineConfig(Section):

@@ -12,7 +12,6 @@ from flash.config.fields import Float, Int, Section, Text, Texts
 from flash.redact import is_secret_name, redact
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_PATH_LISTS = ("include", "mounts")
 
 
 def _as_text(value: Any) -> Any:
@@ -88,7 +87,7 @@ class WorkerConfig(Section):
         """Whether they exist is asked only when they are sent."""
         paths: dict[str, Any] = {
             name: [str(absolute(f"worker.{name}", path)) for path in getattr(self, name)]
-            for name in _PATH_LISTS
+            for name in ("include", "mounts")
         }
         for name in ("requirements", "storage"):
             if (path := getattr(self, name)) and "://" not in path:

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flash.config.data import DataConfig
+from flash.config.schema import DataConfig
 from flash.data.cells import as_text, is_empty, unpacked
 from flash.data.columns import with_mapped, with_plain_names
 from flash.data.formats import CONVERSATION_COLUMNS, Format, recognise

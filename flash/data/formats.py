@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flash.config.data import DataConfig
+from flash.config.schema import DataConfig
 from flash.data.cells import is_empty, unpacked
 from flash.data.columns import check_mapping, has_field, list_fields, plain_name, with_mapped
 from flash.data.image_sources import IMAGE_COLUMNS, looks_like_images

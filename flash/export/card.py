@@ -6,8 +6,7 @@ from typing import Any
 
 from flash.config.algorithms import algorithm_spec
 from flash.config.documents import dump_yaml
-from flash.config.schema import RunConfig
-from flash.config.tools import ToolsConfig
+from flash.config.schema import RunConfig, ToolsConfig
 from flash.errors import count
 from flash.launch.trained import Trained
 from flash.redact import redact, redact_values

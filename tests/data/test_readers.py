@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flash.config.data import DataConfig
+from flash.config.schema import DataConfig
 from flash.data.columns import plain_name
 from flash.data.readers import decoding, json_stream
 from flash.data.readers.sources import read_source

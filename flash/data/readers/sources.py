@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, cast
 
-from flash.config.data import DataConfig
 from flash.config.paths import data_files
+from flash.config.schema import DataConfig
 from flash.data.cells import is_empty
 from flash.data.columns import plain_name
 from flash.data.image_sources import IMAGE_COLUMNS

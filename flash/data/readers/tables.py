@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import chain, islice
 from typing import NamedTuple
 
-from flash.config.data import DataConfig
+from flash.config.schema import DataConfig
 from flash.data.columns import plain_name
 from flash.data.formats import KNOWN_COLUMNS
 from flash.data.rows import MAX_ROW_SIZE, ReadLog, Row, Tally, too_large

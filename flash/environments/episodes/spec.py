@@ -7,8 +7,7 @@ from pathlib import Path
 from flash.config.algorithms import algorithm_spec
 from flash.config.paths import environment_file
 from flash.config.rules import reward_of
-from flash.config.schema import RunConfig
-from flash.config.tools import ToolsConfig
+from flash.config.schema import RunConfig, ToolsConfig
 from flash.errors import InputError
 
 

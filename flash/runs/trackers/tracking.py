@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
 
-from flash.config.tracking import TrackingConfig
+from flash.config.schema import TrackingConfig
 from flash.environments.process import python_module
 from flash.hardware.processes import ChildProcess
 from flash.runs.directory import RunDirectory

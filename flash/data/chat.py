@@ -8,7 +8,7 @@ from typing import Any
 
 from flash.data.processor import Processor
 from flash.data.prompts import Message, as_parts, message_text, shows_images
-from flash.data.tekken_reference import TekkenReference
+from flash.data.tekken import TekkenReference
 
 _REPEATED = re.compile(r"(<[^<>\s]+>)\1{2,}")
 

@@ -2,26 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any, TypeVar
 
 from flash.config.schema import DataConfig
+from flash.data import turns
 from flash.data.cells import as_text, is_empty, unpacked
 from flash.data.columns import with_mapped, with_plain_names
 from flash.data.formats import CONVERSATION_COLUMNS, Format, recognise
 from flash.data.image_sources import IMAGE_COLUMNS, listed, looks_like_images
-from flash.data.image_turns import check_no_marker, place_images
 from flash.data.prompts import Message, as_parts, shows_images, without_answer
 from flash.data.rows import Row, batches
-from flash.data.turns import (
-    BrokenValue,
-    holds_turns,
-    is_assistants,
-    read_tools,
-    read_turns,
-    spells_turns,
-)
+from flash.data.turns import BrokenValue, holds_turns, is_assistants, read_turns, spells_turns
 from flash.errors import InputError
 
 _T = TypeVar("_T")
@@ -81,9 +74,10 @@ def _conversation(
         return Conversation(row, found, messages, None)
     if found.name == "Alpaca":
         messages = read("history", _history) + messages
-    if found.completion:
+    elif found.completion:
         # Answers inside a prompt are its examples, not what the row teaches.
-        messages = [m | {"weight": 0} if _is_shown(m, found) else m for m in messages]
+        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
+    if found.completion:
         messages += read(found.completion, _completion)
     elif not with_answers:
         messages = without_answer(messages)
@@ -97,10 +91,10 @@ def _conversation(
         messages.insert(0, {"role": "system", "content": system})
     images: Sequence[Any] = ()
     if column or shows_images(messages):
-        messages, images = read(found.prompt, lambda _: place_images(messages, column))
+        messages, images = read(found.prompt, lambda _: turns.place_images(messages, column))
     elif found.images:
-        read(found.prompt, lambda _: check_no_marker(messages))
-    return Conversation(row, found, messages, read("tools", read_tools), images, folder)
+        read(found.prompt, lambda _: turns.check_no_marker(messages))
+    return Conversation(row, found, messages, read("tools", turns.read_tools), images, folder)
 
 
 def _column_images(row: Row, found: Format, folder: Path | None) -> list[Any]:
@@ -113,20 +107,14 @@ def _column_images(row: Row, found: Format, folder: Path | None) -> list[Any]:
     return []
 
 
-def _is_shown(message: Message, found: Format) -> bool:
-    return message["role"] == "assistant" and found.name != "Alpaca"
-
-
 def _prompt(value: Any, extra: str, is_whole: bool) -> list[Message]:
     if is_empty(value):
         raise BrokenValue("is missing or empty")
     starts_list = isinstance(value, str) and value.lstrip().startswith("[")
     if isinstance(value, list | dict) or spells_turns(value) or (is_whole and starts_list):
         messages = read_turns(unpacked(value))
-    elif isinstance(value, bytes):
-        raise BrokenValue("holds bytes, not text")
     else:
-        messages = [{"role": "user", "content": as_text(value)}]
+        messages = [_turn("user", value)]
     asked = [message for message in messages if message["role"] != "assistant"]
     if not messages or (asked and all(is_empty(message["content"]) for message in asked)):
         raise BrokenValue("has a prompt that is empty")
@@ -138,14 +126,18 @@ def _prompt(value: Any, extra: str, is_whole: bool) -> list[Message]:
 
 def _completion(value: Any) -> list[Message]:
     # An answer may itself be JSON with a 'role' or a 'from' in it.
-    turns = unpacked(value) if spells_turns(value) else value
-    if holds_turns(turns) and is_assistants(turns[0]):
-        return read_turns(turns)
+    messages = unpacked(value) if spells_turns(value) else value
+    if holds_turns(messages) and is_assistants(messages[0]):
+        return read_turns(messages)
     if isinstance(value, dict) and is_assistants(value):
         return read_turns([value])
+    return [_turn("assistant", value)]
+
+
+def _turn(role: str, value: Any) -> Message:
     if isinstance(value, bytes):
         raise BrokenValue("holds bytes, not text")
-    return [{"role": "assistant", "content": as_text(value)}]
+    return {"role": role, "content": as_text(value)}
 
 
 def _history(value: Any) -> list[Message]:
@@ -155,8 +147,4 @@ def _history(value: Any) -> list[Message]:
         return []
     if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
         raise BrokenValue("should be a list of [question, answer] pairs")
-    return [
-        {"role": role, "content": as_text(text)}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    return list(map(_turn, cycle(("user", "assistant")), chain.from_iterable(pairs)))

@@ -3,14 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import Any, TypeVar
 
 from flash.data.chat import Chat, plain_pieces
 from flash.data.conversations import Conversation
 from flash.data.images import Image
-from flash.data.markers import shared_length
-from flash.data.masks import MaskError, Span, TurnFinder
+from flash.data.masks import MaskError, Span, TurnFinder, shared_length
 from flash.data.prompts import is_trained, message_text, shows_images
 from flash.errors import InputError, first_line
 
@@ -33,7 +33,6 @@ class Encoder:
     def __init__(self, chat: Chat, max_tokens: int) -> None:
         self._chat, self._tokenizer = chat, chat.tokenizer
         self._room = max(FEWEST_CHARACTERS, max_tokens * CHARACTERS_PER_TOKEN)
-        self._finder: TurnFinder | None = None
         self._has_tried_tools = False
         self.warnings: dict[str, None] = {}
         """An ordered set."""
@@ -65,11 +64,9 @@ class Encoder:
         return [next(encoded) if has_answer else Encoded([]) for has_answer in answered]
 
     def _templated(self, batch: list[Conversation]) -> list[Encoded]:
-        finder = self._finder = self._finder or self._new_finder()
+        finder = self._finder
         rendered = [_rendered(conversation, finder.render) for conversation in batch]
-        texts = [
-            _valid(c, text)[: self._room] for c, (text, _) in zip(batch, rendered, strict=True)
-        ]
+        texts = [_valid(c, text) for c, (text, _) in zip(batch, rendered, strict=True)]
         encodings = self._tokenize(texts)
         results = []
         for number, (text, spans) in enumerate(rendered):
@@ -78,7 +75,7 @@ class Encoder:
                 offsets = encodings.encodings[number].offsets
                 trained = [_overlapping(offsets, span) for span in spans]
             else:
-                trained = [self._by_prefixes(texts[number], tokens, span) for span in spans]
+                trained = [self._by_prefixes(text, tokens, span) for span in spans]
             if trained and not finder.markers.closings and not text[spans[-1][1] :].strip():
                 tokens = tokens + self._end()
                 trained[-1] = (trained[-1][0], len(tokens))
@@ -103,7 +100,7 @@ class Encoder:
         """Answers are tokenised apart, so that a prompt has the tokens it has when sampling."""
         pieces = [plain_pieces(conversation.messages) for conversation in batch]
         texts = [_valid(c, text) for c, own in zip(batch, pieces, strict=True) for text, _ in own]
-        encoded = iter(self._tokenize([text[: self._room] for text in texts])["input_ids"])
+        encoded = iter(self._tokenize(texts)["input_ids"])
         start, end = self._start(), self._end()
         results = []
         for conversation, own in zip(batch, pieces, strict=True):
@@ -120,7 +117,7 @@ class Encoder:
 
     def _plain_texts(self, batch: list[Conversation]) -> list[Encoded]:
         texts = [_valid(c, "\n\n".join(map(message_text, c.messages))) for c in batch]
-        encoded = self._tokenize([text[: self._room] for text in texts])["input_ids"]
+        encoded = self._tokenize(texts)["input_ids"]
         start, end = self._start(), self._end()
         results = []
         for text, inner in zip(texts, encoded, strict=True):
@@ -130,6 +127,7 @@ class Encoder:
         return results
 
     def _tokenize(self, texts: list[str]) -> Any:
+        texts = [text[: self._room] for text in texts]
         return self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
@@ -152,7 +150,8 @@ class Encoder:
         before, through = self._tokenize([text[: span[0]], text[: span[1]]])["input_ids"]
         return shared_length(before, tokens), min(len(through), len(tokens))
 
-    def _new_finder(self) -> TurnFinder:
+    @cached_property
+    def _finder(self) -> TurnFinder:
         try:
             finder = TurnFinder(self._chat)
         except Exception as error:  # A template is a program, and can raise anything.

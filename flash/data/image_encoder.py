@@ -81,7 +81,10 @@ class ImageEncoder:
             if len(self._by_digest) == REMEMBERED_IMAGES:
                 self._by_digest.clear()
             self._by_digest[digest] = self._expansion(decode(content), processor)
-        path = source if isinstance(source, Path) else self._keep(content, digest)
+        path = source if isinstance(source, Path) else self._folder / digest
+        if isinstance(source, bytes) and not path.exists():
+            self._folder.mkdir(exist_ok=True)
+            path.write_bytes(content)
         return Image(digest, processor, self._by_digest[digest], path, place)
 
     def _expansion(self, picture: Any, processor: Processor) -> Expansion:
@@ -104,13 +107,6 @@ class ImageEncoder:
                 raise BrokenImage(f"gets no tokens from the model's processor. Check {OPTIONS_KEY}")
             self._by_size[picture.size] = self._distinct.setdefault(expansion, expansion)
         return self._by_size[picture.size]
-
-    def _keep(self, content: bytes, digest: str) -> Path:
-        path = self._folder / digest
-        if not path.exists():
-            self._folder.mkdir(exist_ok=True)
-            path.write_bytes(content)
-        return path
 
 
 def with_images(conversation: Conversation, encoded: Encoded, images: tuple[Image, ...]) -> Encoded:

@@ -1,6 +1,5 @@
 """The ways in which a cell or a message part can give an image."""
 
-import binascii
 import os
 import re
 from base64 import b64decode
@@ -63,7 +62,10 @@ def resolve(value: Any, folder: Path | None) -> Path | bytes:
         raise BrokenImage("is not a path, bytes or a data URL. Mend or remove the row")
     value = value.strip()
     if value.startswith("data:") or _BASE64.match(value):
-        return _from_base64(value.rpartition(",")[2])
+        try:
+            return b64decode("".join(value.rpartition(",")[2].split()) + "==")
+        except ValueError:
+            raise BrokenImage("is not valid base64. Mend or remove the row") from None
     if value.startswith("file://"):
         value = unquote(urlsplit(value).path)
     elif _URL.match(value):
@@ -82,10 +84,3 @@ def _saved(picture: Any) -> bytes:
     file = BytesIO()
     picture.save(file, "PNG" if picture.mode in ("P", "RGB", "RGBA", "L", "LA") else "TIFF")
     return file.getvalue()
-
-
-def _from_base64(text: str) -> bytes:
-    try:
-        return b64decode("".join(text.split()) + "==")
-    except (binascii.Error, ValueError):
-        raise BrokenImage("is not valid base64. Mend or remove the row") from None

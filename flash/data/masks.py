@@ -1,14 +1,28 @@
 """Finds the assistant's turns in a conversation's rendering, without editing the template."""
 
 import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from flash.data.chat import Chat
-from flash.data.markers import learn_markers, shared_length
 from flash.data.prompts import Message, is_trained
 
 Span = tuple[int, int]
 """A half-open range, of characters or of tokens."""
+_TEXTS = ("Qxfirst", "Axfirst", "Qxsecond", "Axsecond")
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "fxcall", "arguments": {}}}
+
+
+@dataclass(frozen=True)
+class Markers:
+    opening: str
+    """What stands before every assistant turn: '<|im_start|>assistant\\n'."""
+    prefill: str
+    """What a prompt holds beyond that, and the model so never writes: an empty thought, say."""
+    closings: tuple[str, ...]
+    """What can end an assistant turn. Empty if the template writes nothing there."""
 
 
 class MaskError(Exception):
@@ -19,9 +33,9 @@ class TurnFinder:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self.markers = markers = learn_markers(chat)
-        self._closing = re.compile("|".join(map(re.escape, markers.closings)) or "(?!)")
+        self._closing = _any_of(markers.closings)
         cores = filter(None, (marker.strip() for marker in (markers.opening, *markers.closings)))
-        self._any_marker = re.compile("|".join(map(re.escape, cores)) or "(?!)")
+        self._any_marker = _any_of(cores)
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
         """The whole rendering, and the characters of each trained turn, its closing included."""
@@ -87,6 +101,59 @@ class TurnFinder:
                 for key, item in value.items()
             }
         return value
+
+
+def learn_markers(chat: Chat) -> Markers:
+    """How the template opens and closes an assistant turn, from rendering made-up ones."""
+    turns: list[Message] = [
+        {"role": role, "content": text}
+        for role, text in zip(("user", "assistant") * 2, _TEXTS, strict=True)
+    ]
+    around_texts = re.split("|".join(_TEXTS), chat.render(turns))
+    if len(around_texts) != len(turns) + 1:
+        raise ValueError("it does not write each turn once")
+    _, earlier_lead, earlier_tail, last_lead, last_tail = around_texts
+    closed = chat.render(turns[:1]).rpartition(_TEXTS[0])[2]
+    prompted = chat.render_prompt(turns[:1]).rpartition(_TEXTS[0])[2]
+    lead = prompted[: shared_length(prompted, earlier_lead, last_lead)]
+    # The user turn's own closing is left out, since a tool's reply may close otherwise.
+    opening = lead[shared_length(closed, lead) :]
+
+    special = sorted(filter(str.strip, chat.tokenizer.get_added_vocab()), key=len, reverse=True)
+    tokens = _any_of(special)
+    closings = []
+    if found := tokens.search(last_tail):
+        closings = [found[0], *tokens.findall(earlier_tail)[:1]]
+        with suppress(Exception):  # Not every template takes tool calls.
+            calling: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+            closings += tokens.findall(chat.render([turns[0], calling]).partition("fxcall")[2])[-1:]
+    elif last_tail.strip():
+        closings = [last_tail.strip()]
+    return Markers(
+        opening if opening.strip() else lead,
+        prompted[len(lead) :],
+        tuple(dict.fromkeys(closings)),
+    )
+
+
+def closing_tokens(chat: Chat) -> list[int]:
+    """The tokens with which the template ends an assistant turn, and which SFT so teaches."""
+    try:
+        closings = learn_markers(chat).closings if chat.has_template else ()
+    except Exception:  # A template may refuse the made-up turns, in any way.
+        return []
+    added = chat.tokenizer.get_added_vocab()
+    return [added[closing] for closing in closings if closing in added]
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How far they agree from their start."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
 
 def _misspelt(marker: re.Match[str]) -> str:

@@ -1,9 +1,9 @@
 """Tokenises and measures the data before launch, so that no row can fail mid-run."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from flash.data.image_encoder import ImageEncoder, with_images, without_inline
 from flash.data.images import Image, image_spans
 from flash.data.measures import Measures
 from flash.data.readers.sources import read_source, source_folders
-from flash.data.rows import ReadLog, Row, batches
+from flash.data.rows import ReadLog, batches
 from flash.data.store import Example, ExampleStore
 from flash.data.tasks import task_rows
 from flash.errors import InputError, count
@@ -63,22 +63,19 @@ def prepare_data(
     rows_hold_state: bool = False,
 ) -> PreparedData:
     """Whole conversations with their trained positions, or prompts, as the algorithm asks."""
-    data, spec = config.data, algorithm_spec(algorithm)
-    images = ImageEncoder(chat, scratch, algorithm)
-    preparer = _Preparer(config, chat, spec.data == "conversations", images, rows_hold_state)
-    train, seen = preparer.read(scratch / "train", data.train, data.split, None)
+    data = config.data
+    preparer = _Preparer(config, chat, scratch, algorithm, rows_hold_state)
+    train, seen = preparer.read(data.train, held_out=False)
     if chat.processor and not preparer.has_images:
         preparer.warnings += notices.unread_images(train.measures, config)
     held_out = None
     if data.eval is not None:
-        held_out, seen_in_eval = preparer.read(
-            scratch / "eval", data.eval, data.eval_split, config.eval.max_rows, held_out=True
-        )
+        held_out, seen_in_eval = preparer.read(data.eval, held_out=True)
         shared = seen_in_eval.shared_with(seen)
         preparer.warnings += notices.leaks(shared, held_out.examples, train.examples)
     elif data.eval_fraction is not None:
         train, held_out = _hold_out(train, seen.held_out(data.eval_fraction), config.eval.max_rows)
-    if spec.generates:
+    if algorithm_spec(algorithm).generates:
         _check_fills_a_step(train.measures, config)
     warnings = dict.fromkeys(preparer.warnings) | preparer.encoder.warnings
     return PreparedData(train, held_out, list(warnings))
@@ -86,35 +83,23 @@ def prepare_data(
 
 class _Preparer:
     def __init__(
-        self,
-        config: RunConfig,
-        chat: Chat,
-        is_sft: bool,
-        images: ImageEncoder,
-        rows_hold_state: bool,
+        self, config: RunConfig, chat: Chat, scratch: Path, algorithm: str, rows_hold_state: bool
     ) -> None:
-        self._rows_hold_state = rows_hold_state
-        self._config, self._is_sft, self._images = config, is_sft, images
+        self._config, self._scratch, self._rows_hold_state = config, scratch, rows_hold_state
+        self._is_sft = is_sft = algorithm_spec(algorithm).data == "conversations"
         self._limit = config.train.max_tokens if is_sft else config.rollout.max_prompt_tokens
+        self._images = ImageEncoder(chat, scratch, algorithm)
         self.encoder = Encoder(chat, self._limit)
         self.warnings: list[str] = []
         self.has_images = False
 
-    def read(
-        self, path: Path, source: str, split: str, max_rows: int | None, held_out: bool = False
-    ) -> tuple[Split, Fingerprints]:
-        data, log = self._config.data, ReadLog()
-        measures = Measures(source, self._is_sft)
-        seen = Fingerprints(data.eval_seed, self._rows_hold_state)
-        conversations = chain.from_iterable(
-            read_conversations(rows, data, self._is_sft, folder)
-            for rows, folder in zip(
-                self._files(source, split, held_out, log), source_folders(source), strict=True
-            )
-        )
-        examples = ExampleStore.write(
-            path, self._examples(islice(conversations, max_rows), measures, seen)
-        )
+    def read(self, source: str, held_out: bool) -> tuple[Split, Fingerprints]:
+        log, measures = ReadLog(), Measures(source, self._is_sft)
+        seen = Fingerprints(self._config.data.eval_seed, self._rows_hold_state)
+        max_rows = self._config.eval.max_rows if held_out else None
+        conversations = islice(self._conversations(source, held_out, log), max_rows)
+        path = self._scratch / ("eval" if held_out else "train")
+        examples = ExampleStore.write(path, self._examples(conversations, measures, seen))
         measures.empty_rows = log.empty_rows
         losses = notices.losses(measures, self._config, self.has_images)
         if not measures.rows:
@@ -122,14 +107,16 @@ class _Preparer:
         self.warnings += log.warnings + losses + notices.repeats(seen.repeats(), examples)
         return Split(examples, measures), seen
 
-    def _files(
-        self, source: str, split: str, held_out: bool, log: ReadLog
-    ) -> Iterable[Iterator[Row]]:
+    def _conversations(self, source: str, held_out: bool, log: ReadLog) -> Iterator[Conversation]:
         data = self._config.data
-        if not source.startswith(TASK_PREFIX):
-            return read_source(source, data, split, log)
-        task = task_part(self._config.environment, source)
-        return [task_rows(task, held_out, data.system_prompt is not None, log)]
+        if source.startswith(TASK_PREFIX):
+            task = task_part(self._config.environment, source)
+            rows = task_rows(task, held_out, data.system_prompt is not None, log)
+            yield from read_conversations(rows, data, self._is_sft)
+            return
+        files = read_source(source, data, data.eval_split if held_out else data.split, log)
+        for rows, folder in zip(files, source_folders(source), strict=True):
+            yield from read_conversations(rows, data, self._is_sft, folder)
 
     def _examples(
         self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints

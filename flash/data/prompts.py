@@ -18,14 +18,8 @@ def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def shows_images(messages: list[Message]) -> bool:
     """Content is text, except in a turn with images, where it is text and image parts."""
-    for message in messages:
-        if isinstance(parts := message.get("content"), list) and any(map(_is_image, parts)):
-            return True
-    return False
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "image"
+    parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
+    return any(isinstance(part, dict) and part.get("type") == "image" for part in parts)
 
 
 def without_answer(messages: list[Message]) -> list[Message]:

@@ -1,11 +1,12 @@
-"""Puts OpenAI's and ShareGPT's turns, tools and tool calls in the shape that templates expect."""
+"""Puts OpenAI's and ShareGPT's turns, tools and images in the shape that templates expect."""
 
 import re
 from typing import Any
 
 from flash.data.cells import as_text, is_empty, unpacked
 from flash.data.image_sources import IMAGE_PARTS, held
-from flash.data.prompts import Message
+from flash.data.prompts import Message, as_parts
+from flash.errors import count
 
 ROLES = {
     "system": "system",
@@ -24,6 +25,7 @@ ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
+MARKER = "<image>"
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _REWRITTEN = ("role", "from", "content", "value", "tool_calls", "function_call")
@@ -72,6 +74,35 @@ def read_tools(value: Any) -> list[Any] | None:
     tools = [unpacked(tool) for tool in tools] if isinstance(tools, list) else [tools]
     # A column of this name may also be a mere label, such as "calculator".
     return tools if all(isinstance(tool, dict) for tool in tools) else None
+
+
+def place_images(messages: list[Message], column: list[Any]) -> tuple[list[Message], list[Any]]:
+    """The messages, with a bare image part for each image, and the images in that order.
+
+    The column's images go where parts with no image or markers call for one, or else come first.
+    """
+    if column:
+        messages = [_with_markers_as_parts(m) if m["role"] == "user" else m for m in messages]
+    parts = [part for m in messages for part in as_parts(m["content"]) if part["type"] == "image"]
+    waiting = [part for part in parts if part.get("image") is None]
+    if column and not parts:
+        first = next((message for message in messages if message["role"] == "user"), None)
+        if first is None:
+            raise BrokenValue("has no user turn to show its image in")
+        parts = waiting = [{"type": "image"} for _ in column]
+        first["content"] = [*waiting, *as_parts(first["content"])]
+    if len(waiting) != len(column):
+        raise BrokenValue(_mismatch(len(waiting), len(column)))
+    for part, image in zip(waiting, column, strict=True):
+        part["image"] = held(image)
+    return messages, [part.pop("image") for part in parts]
+
+
+def check_no_marker(messages: list[Message]) -> None:
+    """Among rows with images, a marker with none behind it means that the image was lost."""
+    asked = (message["content"] for message in messages if message["role"] == "user")
+    if markers := sum(text.count(MARKER) for text in asked):
+        raise BrokenValue(_mismatch(markers, 0))
 
 
 def _message(turn: Any) -> Message:
@@ -140,3 +171,19 @@ def _call(call: Any) -> dict[str, Any]:
     kept = {"id": call["id"]} if call.get("id") is not None else {}
     function = {"name": function["name"], "arguments": arguments}
     return kept | {"type": "function", "function": function}
+
+
+def _mismatch(places: int, images: int) -> str:
+    return f"calls for {count(places, 'image')} from the row's image column, which has {images}"
+
+
+def _with_markers_as_parts(message: Message) -> Message:
+    parts = []
+    for part in as_parts(message["content"]):
+        if part["type"] != "text":
+            parts.append(part)
+            continue
+        for number, text in enumerate(part["text"].split(MARKER)):
+            parts += [{"type": "image"}] * bool(number) + as_parts(text) * bool(text)
+    has_image = any(part["type"] == "image" for part in parts)
+    return message | {"content": parts} if has_image else message

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
-from flash.data.markers import closing_tokens
+from flash.data.masks import closing_tokens
 from flash.data.processor import Processor
-from flash.data.tekken import GENERATED, TEKKEN_FILE
-from flash.data.tekken_reference import TekkenReference
+from flash.data.tekken import GENERATED, TEKKEN_FILE, TekkenReference
 from flash.data.tokenizer_folder import lacks_processor, tokenizer_folder
 from flash.errors import InputError, KeyRefused, first_line
 

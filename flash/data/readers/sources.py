@@ -31,7 +31,9 @@ def read_source(
 ) -> Iterator[Iterator[Row]]:
     """The rows of each file. `source` is an absolute path or pattern, or else a Hub name."""
     if not Path(source).is_absolute():
-        yield _filled(hub_rows(source, config.subset, split, _image_columns(config)), log)
+        names = () if config.ignore_image_column else IMAGE_COLUMNS
+        images = {plain_name(config.columns.get(name, name).partition(".")[0]) for name in names}
+        yield _filled(hub_rows(source, config.subset, split, images), log)
         return
     files = data_files(source)
     if not files:
@@ -43,12 +45,6 @@ def read_source(
 def source_folders(source: str) -> list[Path | None]:
     """For each of `read_source`'s streams, the folder that paths in its rows start from."""
     return [path.parent for path in data_files(source)] if Path(source).is_absolute() else [None]
-
-
-def _image_columns(config: DataConfig) -> set[str]:
-    paths = [config.columns.get(name, name) for name in IMAGE_COLUMNS]
-    heads = {plain_name(path.partition(".")[0]) for path in paths}
-    return set() if config.ignore_image_column else heads
 
 
 def _filled(rows: Iterator[Row], log: ReadLog) -> Iterator[Row]:

@@ -29,7 +29,9 @@ def xlsx_rows(
         # The formulas take a second reading, which only an empty cell calls for.
         formulas = cache(lambda: enumerate(_cells(_open(file, values=False)[sheet.title]), 1))
         for row in table_rows(_records(sheet, label, formulas), expected, log):
-            _check_errors(row, expected)
+            for column, text in row.values.items():
+                if text in _ERRORS and plain_name(column) in expected:
+                    raise InputError(f"{row.place}: '{column}' shows {text}. Mend its formula.")
             yield row
     except InputError:
         raise
@@ -96,12 +98,6 @@ def _records(
         texts = [_text(cell) for cell in cells]
         width = max(width, len(texts))
         yield Record(place, texts + [""] * (width - len(texts)))
-
-
-def _check_errors(row: Row, expected: Set[str]) -> None:
-    for name, text in row.values.items():
-        if text in _ERRORS and plain_name(name) in expected:
-            raise InputError(f"{row.place}: '{name}' shows {text}. Mend its formula.")
 
 
 def _text(cell: Any) -> str:

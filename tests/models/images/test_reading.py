@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image as Pillow
 
 from flash.data.image_files import BrokenImage, decode
-from flash.data.image_turns import place_images
 from flash.data.images import Expansion, Image, expand, image_spans, open_images
 from flash.data.prompts import message_text
+from flash.data.turns import place_images
 from flash.errors import InputError, RunError
 from tests import tiny
 

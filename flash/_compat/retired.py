@@ -17,6 +17,7 @@ from flash.config.load import LoadedConfig
 from flash.config.reward_parts import BUILT_INS
 from flash.config.rules import reward_of
 from flash.config.schema import RunConfig
+from flash.data.prepare import PreparedData
 from flash.data.store import Example
 from flash.display.observer import ConsoleObserver
 from flash.engines.interface import Sampler, Sampling
@@ -83,6 +84,11 @@ def image_template() -> dict[str, str | bytes]:
 
 def show_log(name: str | None, last: int | None, follow: bool, as_json: bool) -> None:
     show_logs(name, follow, last, as_json)
+
+
+def check_reward(rewards: RewardPool, data: PreparedData) -> None:
+    for split in data.splits:
+        rewards.check_columns(split.measures.columns)
 
 
 def plan_anywhere(loaded: LoadedConfig) -> tuple[PlannedRun, Rental | None]:

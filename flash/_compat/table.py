@@ -17,8 +17,8 @@ MODULES = {
     "flash.adapters.evaluation.comparison": "flash.evaluation.comparison",
     "flash.adapters.evaluation.evaluate": "flash.evaluation.evaluate",
     "flash.adapters.evaluation.request": "flash.evaluation.request",
-    "flash.adapters.evaluation.scorers": "flash.evaluation.scorers",
-    "flash.adapters.evaluation.statistics": "flash.evaluation.statistics",
+    "flash.adapters.evaluation.scorers": "flash.evaluation.child",
+    "flash.adapters.evaluation.statistics": "flash.evaluation.comparison",
     "flash.adapters.evaluation.trial": "flash.evaluation.trial",
     "flash.adapters.export.card": "flash.export.card",
     "flash.adapters.export.check": "flash.export.check",
@@ -112,7 +112,7 @@ MODULES = {
     "flash.training.turns": "flash.rollouts.turns",
     "flash.workers.cards": "flash.hardware.cards",
     "flash.workers.caution": "flash.launch.oom_replan",
-    "flash.workers.compatibility": "flash.launch.recorded_inputs",
+    "flash.workers.compatibility": "flash.launch.records",
     "flash.workers.current": "flash.remote.current",
     "flash.workers.device_probe": "flash.hardware.device_probe",
     "flash.workers.health": "flash.hardware.health",
@@ -145,7 +145,7 @@ MODULES = {
     "flash.workers.remote.worker": "flash.remote.scheduler",
     "flash.workers.resume": "flash.launch.resumption",
     "flash.workers.teacher": "flash.launch.teacher",
-    "flash.workers.trials": "flash.launch.trials",
+    "flash.workers.trials": "flash.launch.checks",
 }
 NAMES = {
     "flash.adapters.errand": {"Errand": "flash.supervision.task:SupervisedTask"},
@@ -305,9 +305,12 @@ NAMES = {
         "Rollouts": "flash.rollouts.scored",
     },
     "flash.workers.caution": {"more_cautious": "flash.launch.oom_replan:lower_memory_plan"},
-    "flash.workers.compatibility": {"Earlier": "flash.launch.recorded_inputs:RecordedInputs"},
+    "flash.workers.compatibility": {"Earlier": "flash.launch.records:RecordedInputs"},
     "flash.workers.hosting": {"hosting_nodes": "flash.hardware.machine"},
-    "flash.workers.inputs": {"reward_pool": "flash._compat.retired"},
+    "flash.workers.inputs": {
+        "reward_pool": "flash._compat.retired",
+        "check_reward": "flash._compat.retired",
+    },
     "flash.workers.local": {
         "PACKAGES": "flash.hardware.packages",
         "make_job": "flash.launch.planning",

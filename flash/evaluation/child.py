@@ -1,20 +1,36 @@
 """An evaluation's process. It starts the backend that training would, and updates nothing."""
 
+import math
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
+from flash.algorithms.sft import sft_batch
+from flash.algorithms.teaching import ask_teacher, divergence
 from flash.data.chat import Chat
-from flash.evaluation.scorers import make_scorer
+from flash.data.prompts import message_text
+from flash.data.store import Example
+from flash.engines.interface import Sampling
+from flash.errors import RunError
 from flash.evaluation.trial import Trial, results_file
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.models.tokenizer import load_chat
+from flash.rollouts.collectors import open_collector, open_pools
+from flash.rollouts.scored import Rollout
+from flash.rollouts.turns import StreamingSampler
 from flash.runs import jsonl
 from flash.runs.events import EVENTS_VARIABLE, Events
 from flash.runs.job import Job
+from flash.runs.jsonl import Record
+from flash.teachers.endpoint import connect_teacher
+from flash.teachers.scoring import Teacher
+from flash.teachers.translation import Translator
 from flash.trainer.interface import Trainer
 from flash.training.child import run_supervised
 from flash.training.handover import await_job
@@ -24,6 +40,12 @@ PRELOADS = {
     "verl": ["flash.backends.verl.child.single_process", "flash.engines.vllm.in_process"],
 }
 FEWEST_ROWS_AT_ONCE = 16
+Scorer = Callable[[list[Example], int], list[Record]]
+"""Takes examples and the number of the first, which seeds them. Gives each one's `samples`."""
+
+
+class Backend(Trainer, StreamingSampler, Teacher, Protocol):
+    """What either backend is, for an algorithm that has a local teacher."""
 
 
 def work(job: Job, events: Events) -> None:
@@ -43,7 +65,7 @@ def work(job: Job, events: Events) -> None:
                 jsonl.append(results_file(job.scratch, side), score(examples, first))
 
 
-def _start_backend(job: Job, events: Events, chat: Chat) -> Any:
+def _start_backend(job: Job, events: Events, chat: Chat) -> Backend:
     events.phase("loading the model")
     if job.plan.backend == "embedded":
         from flash.backends.embedded.backend import EmbeddedBackend
@@ -67,6 +89,69 @@ def _swap_adapter(backend: Trainer, adapter: Path | None, folder: Path) -> None:
         zeros = {name: 0 * weight for name, weight in load_file(folder / WEIGHTS_FILE).items()}
         save_file(zeros, folder / WEIGHTS_FILE)
     backend.load(folder)
+
+
+def make_scorer(job: Job, trial: Trial, backend: Backend, chat: Chat, stack: ExitStack) -> Scorer:
+    if trial.measure == "loss":
+        return lambda examples, _: [_loss(backend, chat, example) for example in examples]
+    pools = stack.enter_context(open_pools(job))
+    if pools.rewards:
+        pools.rewards.progress = trial.progress
+    collector, rate = stack.enter_context(open_collector(job, backend, chat, pools)), _rewards
+    sampling = Sampling.of(job.config.rollout, job.end_tokens)
+    sampling = replace(sampling, temperature=trial.temperature)
+    if spec := job.teacher:
+        translator = spec.translator(chat, job.end_tokens, load_chat(spec.folder, job.config))
+        teacher = (
+            backend if spec.shape else stack.enter_context(connect_teacher(job.config.teacher))
+        )
+        rate = partial(_divergences, teacher, translator)
+
+    def score(examples: list[Example], first: int) -> list[Record]:
+        seeded = sampling.reseeded(job.config.train.seed, "evaluation", first)
+        rollouts = collector.roll(examples, trial.samples, seeded)
+        if not all(math.isfinite(one.sampled_logprobs.sum()) for one in rollouts.flat):
+            raise RunError("The model's probabilities are not finite. Try an earlier checkpoint.")
+        values = iter(rate(rollouts.flat))
+        return [
+            {
+                "row": example.place,
+                "prompt": message_text(example.messages[-1]),
+                "samples": [_sample(rollout, next(values)) for rollout in group],
+            }
+            for example, group in zip(examples, rollouts.groups, strict=True)
+        ]
+
+    return score
+
+
+def _sample(rollout: Rollout, value: float | None) -> Record:
+    own = {k: v for k, v in rollout.as_json().items() if k not in ("row", "prompt", "reward")}
+    return {"value": value, **own}
+
+
+def _rewards(rollouts: list[Rollout]) -> list[float | None]:
+    return [rollout.score.value for rollout in rollouts]
+
+
+def _divergences(
+    teacher: Teacher, translator: Translator, rollouts: list[Rollout]
+) -> list[float | None]:
+    """Each completion's reverse KL per token, as OPD estimates it."""
+    signals, _ = ask_teacher(teacher, translator, rollouts, 0)
+    return [total / n if n else None for total, n in map(divergence, rollouts, signals)]
+
+
+def _loss(backend: Trainer, chat: Chat, example: Example) -> Record:
+    loss = backend.measure(sft_batch([example]))["loss"]
+    if not math.isfinite(loss):
+        raise RunError(f"The loss on {example.place} is not finite. Try an earlier checkpoint.")
+    answer = "\n".join(chat.decode(example.tokens[start:end]) for start, end in example.trained)
+    return {
+        "row": example.place,
+        "prompt": chat.decode(example.tokens[: example.trained[0][0]]),
+        "samples": [{"value": loss, "completion": answer, "tokens": example.trained_tokens}],
+    }
 
 
 if __name__ == "__main__":

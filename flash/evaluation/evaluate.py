@@ -13,9 +13,9 @@ from flash.errors import InputError
 from flash.evaluation.comparison import SIDES, compare
 from flash.evaluation.request import Request
 from flash.evaluation.trial import Trial, results_file
+from flash.launch.checks import plan_and_check
 from flash.launch.inputs import scratch_folder
 from flash.launch.planning import PlannedRun, choose_machine, make_job
-from flash.launch.trials import plan_and_check
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import now
 from flash.runs.evaluations import keep_evaluation
@@ -67,7 +67,7 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
         "temperature": None if request.measure == "loss" else request.temperature,
         "seed": loaded.config.train.seed,
         "engine": "vllm" if job.plan.backend == "verl" else "torch",
-        "device": job.plan.gpu.name if job.plan.gpu else job.plan["device"],
+        "device": job.plan.gpu.name if job.plan.gpu else job.plan.trainer.device,
         "created": now(),
     } | compare(rows, request.measure, options.pass_mark)
     with suppress(OSError):  # The run may be someone else's.

@@ -23,12 +23,7 @@ EVALUATION_KEYS = (
     *("teacher", "tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
     "verl_overrides",
 )
-_PLANNED_AS: dict[Measure, str] = {"reward": "grpo", "loss": "sft", "teacher_kl": "opd"}
-_UNUSED: dict[Measure, tuple[str, ...]] = {
-    "reward": ("teacher",),
-    "teacher_kl": (),
-    "loss": ("environment", "reward", "tools", "teacher", "rollout", "worker"),
-}
+_OF_SAMPLING = ("environment", "reward", "tools", "rollout", "worker")
 _OF_TRAINING = ("lora", "train", "eval", "output", "tracking")
 
 
@@ -72,14 +67,18 @@ class Request:
     def loaded(self, adapter: Path, output: Path) -> LoadedConfig:
         """A run that would train on the rows to score, starting from the adapter."""
         config, (draft, source) = self.config, self._with_source_as_train()
-        sections = (algorithm_spec(name).section for name in ALGORITHMS)
-        dropped = {*_OF_TRAINING, *filter(None, sections), *_UNUSED[self.measure]}
+        specs = list(map(algorithm_spec, ALGORITHMS))
+        # It is planned as the algorithm whose own metric this measure is.
+        spec = next(spec for spec in specs if spec.metric.key == self.measure)
+        dropped = {*_OF_TRAINING, *(each.section for each in specs)}
+        dropped.update(() if spec.generates else _OF_SAMPLING)
+        dropped.update(() if spec.has_teacher else ["teacher"])
         if (config.data.eval or config.data.train).startswith(TASK_PREFIX):
             dropped.discard("environment")  # It has the options that make the rows.
         given = {key: value for key, value in draft.given.items() if key not in dropped}
         values: dict[str, Any] = {"model": config.model, "train.seed": config.train.seed}
         values |= {"lora.init_from": str(adapter), "output": str(output)}
-        if self.measure == "loss":
+        if not spec.generates:
             # Nothing is sampled, so there is no use for vLLM.
             values |= {"worker.backend": "embedded", "train.max_tokens": config.train.max_tokens}
         else:
@@ -88,11 +87,11 @@ class Request:
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
             values["rollout.run_ahead"] = 0
         keep_secrets(config)
-        if self.measure == "teacher_kl" and MARK in (config.teacher.url or ""):
+        if spec.has_teacher and MARK in (config.teacher.url or ""):
             raise InputError("teacher.url held a secret. Give it again, as teacher.url=...")
         draft = replace(draft, given=given).set(values, str(self.trained.adapter))
         try:
-            return load_draft(_PLANNED_AS[self.measure], draft)
+            return load_draft(spec.name, draft)
         except InputError as error:
             raise InputError(str(error).replace("'data.train'", f"'{source}'")) from None
 

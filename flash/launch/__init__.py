@@ -88,7 +88,7 @@ def plan(config: LoadedConfig, tries_environment: bool = False) -> tuple[Planned
             seen.planned.warnings.extend(seen.warnings)
             return seen.planned, seen.rental
         if tries_environment:
-            from flash.launch.trials import plan_and_check
+            from flash.launch.checks import plan_and_check
 
             return plan_and_check(config, scratch, will_train=False), None
         return plan_run(config, scratch, will_train=False), None

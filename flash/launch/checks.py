@@ -1,25 +1,34 @@
 """Tries the data, the reward and a few episodes with the real model, and judges what it sees."""
 
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from flash.config.load import LoadedConfig
+from flash.config.schema import EngineConfig
 from flash.data.chat import Chat
 from flash.data.prepare import PreparedData
-from flash.environments.pools import Pools
+from flash.engines.interface import Sampling
+from flash.environments.episodes.session import EpisodeError
+from flash.environments.pools import Pools, start_pools
 from flash.environments.probe import Probe, probe_reward
 from flash.errors import InputError, count
 from flash.hardware.machine import this_machine
+from flash.hardware.requirements import gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, read_inputs, scratch_folder
 from flash.launch.observer import Observer
-from flash.launch.planning import machine_findings
-from flash.launch.trials import check_pools, play_trial, trial_pools
+from flash.launch.planning import PlannedRun, machine_findings, make_job, plan_run
+from flash.plan.embedded import plan_embedded
+from flash.rollouts.collectors import open_collector
+from flash.rollouts.episode import EpisodeRunner
 from flash.rollouts.scored import Rollouts
 
 EPISODES, ROUNDS = 16, 4
 LARGEST_ON_A_CPU = 1_000_000_000
 SHOWN_CHARACTERS = 48
+GROUP_SIZE = 4
 
 
 class CheckObserver(Observer, Protocol):
@@ -33,26 +42,22 @@ def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | No
     with scratch_folder() as scratch, trial_pools(loaded) as pools:
         inputs = read_inputs(loaded, scratch)
         check_pools(pools, loaded, inputs)
-        _check_without_model(inputs, pools, observer)
+        assert inputs.chat and inputs.data
+        store, probes = inputs.data.train.examples, []
+        # Made-up completions are single turns, which an episode's reward never gets.
+        if pools.rewards and not pools.environments:
+            encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
+            probes = probe_reward(pools.rewards, store.take(range(min(2, len(store)))), encode)
+        observer.read(inputs.chat, inputs.data, pools, probes)
+        for warning in inputs.warnings:
+            observer.warn(warning)
+        _judge_probes(probes, observer)
         if (pools.rewards or pools.environments) and episodes != 0:
             _check_with_model(pools, loaded, inputs, scratch, episodes, observer)
     if loaded.config.worker.place == "local":
         for finding in machine_findings(loaded, this_machine(loaded.config.worker.gpus)):
             observer.warn(finding.detail)
     return inputs.steps
-
-
-def _check_without_model(inputs: Inputs, pools: Pools, observer: CheckObserver) -> None:
-    assert inputs.chat and inputs.data
-    store, probes = inputs.data.train.examples, []
-    # Made-up completions are single turns, which an episode's reward never gets.
-    if pools.rewards and not pools.environments:
-        encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
-        probes = probe_reward(pools.rewards, store.take(range(min(2, len(store)))), encode)
-    observer.read(inputs.chat, inputs.data, pools, probes)
-    for warning in inputs.warnings:
-        observer.warn(warning)
-    _judge_probes(probes, observer)
 
 
 def _check_with_model(
@@ -121,3 +126,73 @@ def _judge_probes(probes: list[Probe], observer: Observer) -> None:
 
 def clipped(text: str) -> str:
     return repr(text if len(text) <= SHOWN_CHARACTERS else "..." + text[-SHOWN_CHARACTERS:])
+
+
+def trial_pools(loaded: LoadedConfig) -> AbstractContextManager[Pools]:
+    return start_pools(loaded.algorithm, loaded.config, workers=1)
+
+
+def plan_and_check(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+    """The user's code loads in its own processes while this one reads the model and the data."""
+    with trial_pools(loaded) as pools:
+        planned = plan_run(loaded, scratch, will_train)
+        check_pools(pools, loaded, planned.inputs)
+    return planned
+
+
+def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
+    """Refuses code that does not load, or that the data does not suit."""
+    if inputs.data and pools.rewards:
+        for split in inputs.data.splits:
+            pools.rewards.check_columns(split.measures.columns)
+    if not (inputs.data and inputs.chat and (pool := pools.environments)):
+        return
+    spec = loaded.algorithm_spec
+    if spec.needs_reward and not pools.rewards and "score" not in pool.info.methods:
+        raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
+    runner = EpisodeRunner(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
+    for split in inputs.data.splits:
+        pool.check_columns(split.measures.columns)
+        if pool.info.tools:
+            longest = max(split.examples, key=lambda example: len(example.tokens))
+            try:
+                runner.opened(longest, longest.messages)
+            except EpisodeError as error:
+                raise InputError(f"{longest.place}: {error}") from None
+
+
+def play_trial(
+    pools: Pools, loaded: LoadedConfig, inputs: Inputs, scratch: Path, episodes: int, rounds: int
+) -> Rollouts:
+    """With the model as training would start from it, in this process.
+
+    Rare successes are enough to learn from, so further rounds follow while no rewards differ.
+    """
+    machine, on_cpu = this_machine(), loaded.config.engine.device == "cpu"
+    if machine.gpu and not on_cpu:
+        refuse_problems(gpu_findings([machine.gpu], "torch"))
+
+    from flash.backends.embedded.backend import EmbeddedBackend
+
+    assert inputs.data and inputs.chat
+    chat, store, size = inputs.chat, inputs.data.train.examples, min(GROUP_SIZE, episodes)
+    groups = min(len(store), -(-episodes // size))
+    workload = replace(inputs.workload, prompts_per_step=groups, group_size=size, teacher=None)
+    pins = EngineConfig(device="cpu" if on_cpu else None)
+    plan = plan_embedded(inputs.shape, workload, machine, pins)
+    config = loaded.config.model_copy(update={"output": str(scratch / "trial")})
+    inputs = replace(inputs, workload=workload, teacher=None)
+    planned = PlannedRun(replace(loaded, config=config), inputs, machine, plan, [], [])
+    job = make_job(planned, scratch)
+    job.run.log_file.parent.mkdir(parents=True)
+    sampling = Sampling.of(config.rollout, job.end_tokens).reseeded(config.train.seed)
+    with open_collector(job, EmbeddedBackend(job, chat), chat, pools) as collector:
+        played = collector.roll(store.take(range(groups)), size, sampling)
+        for first in range(groups, min(len(store), rounds * groups), groups):
+            is_measured = any(rollout.score.value is not None for rollout in played.flat)
+            if not is_measured or played.flat_groups < len(played.groups):
+                break
+            rows = store.take(range(first, min(len(store), first + groups)))
+            more = collector.roll(rows, size, sampling.reseeded(first))
+            played = replace(played, groups=played.groups + more.groups)
+    return played

@@ -29,6 +29,7 @@ from flash.runs.jsonl import Record
 from flash.units import MIB, gib
 
 Say = Callable[[str], None]
+_PLACEHOLDERS = ("run.json", "config.yaml", ".lock", ".reserve", ".fetch")
 
 
 def check_worker(loaded: LoadedConfig) -> None:
@@ -55,7 +56,7 @@ def start(preview: Preview, say: Say) -> RunDirectory:
     model = model_record(loaded.algorithm, config) if preview.inputs else {"model": config.model}
     backend = "embedded" if config.worker.backend == "embedded" else "verl"
     steps = preview.inputs.steps if preview.inputs else config.train.steps or 0
-    record = first_record(loaded.algorithm, model, backend, steps)
+    record = first_record(loaded.algorithm, model | {"backend": backend, "steps": steps})
     # Until the worker writes its own, these stand in.
     values = dump_yaml(_values(loaded) | {"output": str(run.path)})
     with run.create(record, lambda: run.write_text("config.yaml", values)):
@@ -77,14 +78,7 @@ def resume(run: RunDirectory, preview: Preview, step: int | None, say: Say) -> N
 def withdraw(run: RunDirectory) -> None:
     """Removes what stood in for a new run that was refused, so that its name is free again."""
     if not (run.path / "plan.json").exists():
-        for name in (
-            "run.json",
-            "config.yaml",
-            run.job_handle_file.name,
-            ".lock",
-            ".reserve",
-            ".fetch",
-        ):
+        for name in (*_PLACEHOLDERS, run.job_handle_file.name):
             (run.path / name).unlink(missing_ok=True)
         shutil.rmtree(run.log_file.parent, ignore_errors=True)
         with suppress(OSError):
@@ -152,18 +146,14 @@ def _new_handle(run: RunDirectory, loaded: LoadedConfig, earlier: JobHandle | No
     words = re.sub(r"[^a-z0-9]+", "-", run.path.name.lower())[:24].strip("-") or "run"
     name = f"{words}-{os.urandom(4).hex()}"
     storage = worker.storage and f"{worker.storage.rstrip('/')}/{name}"
+    # A resume goes on in the same place, which already holds most of the run.
+    before = earlier and earlier.storage
+    if storage and before and before.rpartition("/")[0] == storage.rpartition("/")[0]:
+        storage = before
     handle = JobHandle(
         worker.place, f"flash-{name}", worker.address, storage, worker.python, worker.wait_minutes
     )
-    handle = replace(handle, checkpoints=run.checkpoint_steps())
-    # A resume goes on in the same place, which already holds most of the run.
-    if (
-        storage
-        and earlier
-        and (earlier.storage or "").rpartition("/")[0] == storage.rpartition("/")[0]
-    ):
-        return replace(handle, storage=earlier.storage)
-    return handle
+    return replace(handle, checkpoints=run.checkpoint_steps())
 
 
 def _values(loaded: LoadedConfig) -> Record:

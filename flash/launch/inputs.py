@@ -14,7 +14,6 @@ from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
 from flash.environments.episodes.spec import episode_spec
-from flash.environments.pool import RewardPool
 from flash.errors import KeyRefused
 from flash.launch.teacher import check_pairing, read_teacher
 from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
@@ -126,17 +125,11 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
     if spec.generates and short and token_limit(algorithm, config) > short:
         # The limits choose the rotary frequencies, so that no later command's data changes them.
         longest = max(longest, short + 1 - rollout.max_completion_tokens)
-    if not spec.generates:
-        sizes = (config.train.batch_size, 1, longest, 0)
-    else:
-        sizes = (
-            rollout.prompts_per_step,
-            rollout.group_size,
-            longest,
-            rollout.max_completion_tokens,
-        )
     workload = Workload(
-        *sizes,
+        rollout.prompts_per_step if spec.generates else config.train.batch_size,
+        rollout.group_size if spec.generates else 1,
+        longest,
+        rollout.max_completion_tokens if spec.generates else 0,
         adapter.rank,
         adapter.parameters,
         teacher=teacher.shape if teacher else None,
@@ -166,11 +159,6 @@ def _resumed_targets(config: RunConfig) -> list[str]:
     """Only a resume has an output that holds a plan."""
     plan = read_plan(RunDirectory(Path(config.output))) if config.output else {}
     return list(plan.get("adapter", {}).get("targets", []))
-
-
-def check_reward(rewards: RewardPool, data: PreparedData) -> None:
-    for split in data.splits:
-        rewards.check_columns(split.measures.columns)
 
 
 def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> int:

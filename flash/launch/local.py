@@ -8,20 +8,18 @@ from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
-from flash.backends.verl.raw_overrides import RawOverrides
 from flash.config.load import LoadedConfig
 from flash.config.rules import keep_secrets
 from flash.errors import RunError
 from flash.hardware.cards import Tell, own_cards
-from flash.hardware.packages import installed_versions
 from flash.launch.advice import short_path, with_advice
+from flash.launch.checks import plan_and_check
 from flash.launch.inputs import scratch_folder
 from flash.launch.observer import Observer
-from flash.launch.planning import PlannedRun, choose_machine, make_job
-from flash.launch.records import INPUTS_FILE, fingerprints, first_record, model_record, write_setup
+from flash.launch.planning import PlannedRun, choose_machine, make_job, with_raw_overrides
+from flash.launch.records import first_record, job_record, write_inputs
 from flash.launch.recovery import Recovery
 from flash.launch.resumption import Resumption
-from flash.launch.trials import plan_and_check
 from flash.remote.hosting import host_folder
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import RunDirectory
@@ -59,10 +57,8 @@ def resume(resumption: Resumption, observer: Observer) -> bool:
 def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print) -> Iterator[None]:
     """Takes the cards. The backend then imports its libraries while this process reads the model
     and the data."""
+    loaded = with_raw_overrides(loaded, will_train=True)
     machine, uses_verl = choose_machine(loaded, will_train=True)
-    if uses_verl and loaded.config.verl_overrides:
-        loaded = RawOverrides(loaded).mirrored_config()
-        machine, _ = choose_machine(loaded, will_train=True)
     backend, worker = "verl" if uses_verl else "embedded", loaded.config.worker
     needs_cards = uses_verl or (machine.gpu and loaded.config.engine.device in (None, "cuda"))
     with (
@@ -74,18 +70,15 @@ def backend_standing_by(loaded: LoadedConfig, scratch: Path, tell: Tell = print)
 
 def execute(job: Job, planned: PlannedRun, observe: EventHandler) -> None:
     """Leaves the run succeeded, or raises after marking it failed or cancelled."""
-    run, model = job.run, model_record(job.algorithm, job.config)
-    record = first_record(job.algorithm, model, job.plan.backend, job.steps)
-    record["versions"] = installed_versions()
+    run = job.run
 
-    def write_inputs() -> None:
-        write_setup(job, planned)
-        run.write_json(INPUTS_FILE, fingerprints(job))
+    def fill() -> None:
+        write_inputs(job, planned)
         shutil.rmtree(run.start_adapter, ignore_errors=True)
         if job.adapter.init_from:
             copy_adapter(Path(job.adapter.init_from), run.start_adapter)
 
-    with run.create(record, write_inputs):
+    with run.create(first_record(job.algorithm, job_record(job)), fill):
         if job.adapter.init_from:
             job = replace(job, adapter=replace(job.adapter, init_from=str(run.start_adapter)))
         Recovery(job, planned, observe).run(planned.warnings)

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from flash.backends.verl.mirrors import MIRRORS
-from flash.backends.verl.overrides import verl_settings
-from flash.backends.verl.raw_overrides import RawOverrides
+from flash.backends.verl.mirrors import mirrors_of
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
 from flash.hardware.facts import Machine
-from flash.launch.planning import PlannedRun
+from flash.launch.planning import PlannedRun, hydra_overrides
 from flash.plan.embedded import plan_embedded
 from flash.plan.settings import Plan
 from flash.plan.verl import plan_verl
@@ -33,14 +31,13 @@ def lower_memory_plan(
     """
     old = planned.plan
     kept = {name: old[name] for name in NUMBER_FORMATS if name in old.settings}
-    pins = planned.loaded.config.engine.model_dump() | dict.fromkeys(_SIZES) | kept
+    pins = planned.loaded.config.engine.model_dump() | kept
     if host_memory and old.gpu:
-        options = _for_the_host(planned, machine)
+        options, is_better = _for_the_host(planned, machine, pins), _frees_host
     else:
-        options = _for_the_device(planned, machine, pins, only_the_update)
+        options, is_better = _for_the_device(planned, machine, pins, only_the_update), _is_smaller
     for tried_machine, tried_pins in options:
-        plan = _plan(planned, tried_machine, tried_pins)
-        if plan and (_frees_host(old, plan) if host_memory and old.gpu else _is_smaller(old, plan)):
+        if (plan := _plan(planned, tried_machine, tried_pins)) and is_better(old, plan):
             # Pinned, so that config.yaml leads a later resume to the same plan.
             derived = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
             moved = changes(old.as_json(), plan.as_json()).keys() - derived
@@ -63,19 +60,18 @@ def _for_the_device(
     planned: PlannedRun, machine: Machine, pins: Pins, only_the_update: bool
 ) -> Iterator[tuple[Machine, Pins]]:
     old, load = planned.plan, planned.inputs.workload
-    pins = pins | {"gradient_checkpointing": True}
+    pins = pins | dict.fromkeys(_SIZES) | {"gradient_checkpointing": True}
     # Another process may have taken so much that half is still more than fits.
     roomiest = _plan(planned, machine, pins) or old
-    tokens = min(old["micro_batch_tokens"] // 2, roomiest["micro_batch_tokens"])
+    tokens = min(old.trainer.micro_batch_tokens // 2, roomiest.trainer.micro_batch_tokens)
     update = {"micro_batch_tokens": max(load.sequence_tokens, tokens)}
     if not load.generates:
         yield machine, pins | update
     else:
+        slots = old.engine.max_num_seqs
         if only_the_update:
-            yield machine, pins | update | {"max_num_seqs": old["max_num_seqs"]}
-        slots = min(
-            min(old["max_num_seqs"], load.sequences_per_step) // 2, roomiest["max_num_seqs"]
-        )
+            yield machine, pins | update | {"max_num_seqs": slots}
+        slots = min(min(slots, load.sequences_per_step) // 2, roomiest.engine.max_num_seqs)
         update |= {"max_num_seqs": max(1, slots)}
         if planned.loaded.config.engine.gradient_checkpointing and "engine_mode" in old.settings:
             # Recomputing was not enough, so the engine and the update take turns.
@@ -88,16 +84,15 @@ def _for_the_device(
     yield machine, pins | free
 
 
-def _for_the_host(planned: PlannedRun, machine: Machine) -> Iterator[tuple[Machine, Pins]]:
+def _for_the_host(
+    planned: PlannedRun, machine: Machine, pins: Pins
+) -> Iterator[tuple[Machine, Pins]]:
     """Sleeping and offloading move weights to the host, and each reward worker is a process."""
-    old = planned.plan
-    pins = planned.loaded.config.engine.model_dump()
-    pins |= {name: old[name] for name in NUMBER_FORMATS if name in old.settings}
-    if workers := old.settings.get("agent_loop_workers"):
-        sequences = planned.inputs.workload.sequences_per_step
-        fewer = (n for n in range(1, workers.value // 2 + 1) if sequences % n == 0)
-        pins["agent_loop_workers"] = max(fewer, default=1)
-    if "engine_mode" in old.settings and old["engine_mode"] == "sleep":
+    engine, sequences = planned.plan.engine, planned.inputs.workload.sequences_per_step
+    if workers := engine.agent_loop_workers:
+        fewer = (n for n in range(1, workers // 2 + 1) if sequences % n == 0)
+        pins = pins | {"agent_loop_workers": max(fewer, default=1)}
+    if engine.sleeps:
         resident = {"engine_mode": "resident", "offload_trainer": False}
         yield machine, pins | dict.fromkeys(_SIZES) | resident
     yield machine, pins
@@ -110,10 +105,9 @@ def _is_smaller(old: Plan, new: Plan) -> bool:
 
 
 def _frees_host(old: Plan, new: Plan) -> bool:
-    changed = changes(old.as_json(), new.as_json())
-    if changed.get("engine_mode", {}).get("to") == "sleep":
-        return False
-    return bool(changed.keys() & {"engine_mode", "agent_loop_workers"})
+    if old.engine.sleeps != new.engine.sleeps:
+        return old.engine.sleeps
+    return old.engine.agent_loop_workers != new.engine.agent_loop_workers
 
 
 def _with_room(machine: Machine, old: Plan, room: int) -> Machine:
@@ -132,7 +126,7 @@ def _plan(planned: PlannedRun, machine: Machine, pins: Pins) -> Plan | None:
 
 
 def _with_plan(planned: PlannedRun, machine: Machine, plan: Plan, pins: Pins) -> PlannedRun:
-    loaded, inputs, mirrors = planned.loaded, planned.inputs, MIRRORS[planned.loaded.algorithm]
+    loaded, mirrors = planned.loaded, mirrors_of(planned.loaded.algorithm)
 
     def pins_the_engine(raw: str) -> bool:
         mirror = mirrors.get(raw.partition("=")[0].strip("+ "))
@@ -143,10 +137,6 @@ def _with_plan(planned: PlannedRun, machine: Machine, plan: Plan, pins: Pins) ->
     config = loaded.config.model_copy(
         update={"engine": EngineConfig(**pins), "verl_overrides": raws}
     )
-    loaded, overrides = replace(loaded, config=config), []
-    if plan.backend == "verl":
-        settings = verl_settings(
-            loaded.algorithm, config, plan, inputs.model_folder, inputs.adapter, inputs.steps
-        )
-        overrides = RawOverrides(loaded).after(settings)
+    loaded = replace(loaded, config=config)
+    overrides, _ = hydra_overrides(loaded, planned.inputs, plan)
     return replace(planned, loaded=loaded, machine=machine, plan=plan, overrides=overrides)

@@ -7,9 +7,9 @@ from typing import Any
 
 from flash.backends.verl.overrides import verl_settings
 from flash.backends.verl.raw_overrides import RawOverrides
-from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.errors import InputError, count
+from flash.hardware.cards import Tell
 from flash.hardware.facts import Machine
 from flash.hardware.gpus import Gpu, find_gpu
 from flash.hardware.machine import local_gpus, this_machine
@@ -57,39 +57,51 @@ class PlannedRun:
 
 
 def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
-    raw = RawOverrides(loaded)
-    machine, uses_verl, findings = _examined_machine(loaded, will_train)
-    if uses_verl and loaded.config.verl_overrides:
-        loaded = raw.mirrored_config()
-        machine, _, findings = _examined_machine(loaded, will_train)
+    findings: list[str] = []
+    loaded = with_raw_overrides(loaded, will_train)
+    machine, uses_verl = choose_machine(loaded, will_train, warn=findings.append)
     planned = plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
-    planned.warnings.extend(finding.detail for finding in findings)
+    planned.warnings.extend(findings)
     return planned
 
 
+def with_raw_overrides(loaded: LoadedConfig, will_train: bool) -> LoadedConfig:
+    """On verl, the user's Hydra strings may set keys of the config, such as worker.gpus."""
+    raw = RawOverrides(loaded)
+    applies = loaded.config.verl_overrides and choose_machine(loaded, will_train)[1]
+    return raw.mirrored_config() if applies else loaded
+
+
 def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inputs) -> PlannedRun:
-    config, raw = loaded.config, RawOverrides(loaded)
+    config = loaded.config
     with placed_refusals(loaded):
         planner = plan_verl if uses_verl else plan_embedded
         plan = planner(inputs.shape, inputs.workload, machine, config.engine)
     if uses_verl and inputs.workload.generates:
-        check_vllm_support(inputs.shape, inputs.adapter.vllm_problem, plan["merge_adapter"])
+        check_vllm_support(inputs.shape, inputs.adapter.vllm_problem, plan.engine.merge_adapter)
     pinned = config.engine.model_dump(exclude_none=True)
     unused = [f"engine.{name}" for name in pinned if name not in plan.settings]
-    overrides = []
-    if uses_verl:
-        settings = verl_settings(
-            loaded.algorithm, config, plan, inputs.model_folder, inputs.adapter, inputs.steps
-        )
-        overrides = raw.after(settings)
-    elif config.verl_overrides:
+    if config.verl_overrides and not uses_verl:
         unused.append("verl_overrides")
     if config.worker.place != "skypilot":
         unused += [f"worker.{name}" for name in _RENTAL_KEYS if getattr(config.worker, name)]
-    warnings = inputs.warnings + raw.warnings
+    overrides, warnings = hydra_overrides(loaded, inputs, plan)
     if unused:
         warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
-    return PlannedRun(loaded, inputs, machine, plan, overrides, warnings)
+    return PlannedRun(loaded, inputs, machine, plan, overrides, inputs.warnings + warnings)
+
+
+def hydra_overrides(
+    loaded: LoadedConfig, inputs: Inputs, plan: Plan
+) -> tuple[list[str], list[str]]:
+    """And warnings about the user's own."""
+    raw = RawOverrides(loaded)
+    if plan.backend != "verl":
+        return [], []
+    settings = verl_settings(
+        loaded.algorithm, loaded.config, plan, inputs.model_folder, inputs.adapter, inputs.steps
+    )
+    return raw.after(settings), raw.warnings
 
 
 def make_job(planned: PlannedRun, scratch: Path) -> Job:
@@ -122,35 +134,24 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
     )
 
 
-def choose_machine(
-    loaded: LoadedConfig, will_train: bool, serves: bool = False
-) -> tuple[Machine, bool]:
-    """The machine to plan for, and whether the backend is verl.
-
-    `serves` says that an engine will generate, even for a run of SFT.
-    """
-    machine, uses_verl, _ = _examined_machine(loaded, will_train, serves)
-    return machine, uses_verl
-
-
 def machine_findings(loaded: LoadedConfig, here: Machine, serves: bool = False) -> list[Finding]:
     """What is wrong with this machine, for this run."""
-    worker, use = loaded.config.worker, _use(loaded, serves)
+    worker = loaded.config.worker
+    on_verl: Use = "vllm" if serves or loaded.algorithm_spec.generates else "trainer"
+    use: Use = "torch" if worker.backend == "embedded" else on_verl
     if loaded.config.engine.device == "cpu" and (use == "torch" or here.gpu is None):
         return []
     several = local_gpus()[: worker.gpus] if worker.gpus > 1 else []
     return gpu_findings(several or ([here.gpu] if here.gpu else []), use)
 
 
-def _use(loaded: LoadedConfig, serves: bool) -> Use:
-    if loaded.config.worker.backend == "embedded":
-        return "torch"
-    return "vllm" if serves or algorithm_spec(loaded.algorithm).generates else "trainer"
+def choose_machine(
+    loaded: LoadedConfig, will_train: bool, serves: bool = False, warn: Tell = lambda _: None
+) -> tuple[Machine, bool]:
+    """The machine to plan for, and whether the backend is verl.
 
-
-def _examined_machine(
-    loaded: LoadedConfig, will_train: bool, serves: bool = False
-) -> tuple[Machine, bool, list[Finding]]:
+    `serves` says that an engine will generate, even for a run of SFT.
+    """
     worker, refuse = loaded.config.worker, loaded.origins.refuse
     here = this_machine(worker.gpus)
     is_this_card = here.gpu and here.gpu.name == worker.gpu and here.nodes == worker.nodes
@@ -158,7 +159,7 @@ def _examined_machine(
         _check_hosted(loaded, here)
     named = None if is_this_card else named_gpu(loaded)
     if named and not will_train:
-        return machine_of(named, loaded), True, []
+        return machine_of(named, loaded), True
     findings = machine_findings(loaded, here, serves)
     # A plan holds once the driver or the compiler is mended, but not without a card that works.
     refuse_problems([f for f in findings if will_train or f.topic in _CARD_TOPICS or not here.gpu])
@@ -193,7 +194,9 @@ def _examined_machine(
             "This machine has an NVIDIA GPU, but verl and vLLM are not installed. Run "
             "pip install '.[gpu]' in Flash's folder, or set worker.backend=embedded."
         )
-    return here, uses_verl, findings
+    for finding in findings:
+        warn(finding.detail)
+    return here, uses_verl
 
 
 def named_gpu(loaded: LoadedConfig) -> Gpu | None:

@@ -8,10 +8,10 @@ from flash.config.load import LoadedConfig
 from flash.config.paths import data_files
 from flash.errors import InputError
 from flash.hardware.gpus import Gpu
+from flash.launch.checks import check_pools, trial_pools
 from flash.launch.inputs import Inputs, read_inputs
 from flash.launch.planning import PlannedRun, machine_of, named_gpu, plan_on
 from flash.launch.rental import Rental, choose_rental
-from flash.launch.trials import check_pools, trial_pools
 from flash.remote.named_paths import named_paths
 from flash.remote.ray.api import RayApi
 from flash.remote.ray.needs import largest_card
@@ -35,7 +35,7 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
     if uses_verl and loaded.config.verl_overrides:
         loaded = RawOverrides(loaded).mirrored_config()
     worker, card = loaded.config.worker, named_gpu(loaded)
-    if absent := _only_on_the_worker(loaded):
+    if absent := next((key for key, at in named_paths(loaded.config) if not data_files(at)), None):
         if will_train:
             return Preview(loaded)
         problem = f"'{absent}' is only on the cluster. To plan here, name a copy."
@@ -58,10 +58,6 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
         return Preview(loaded, inputs, warnings=warnings)
     planned = plan_on(machine_of(card, loaded), uses_verl, loaded, inputs)
     return Preview(loaded, inputs, planned, warnings=warnings)
-
-
-def _only_on_the_worker(loaded: LoadedConfig) -> str | None:
-    return next((key for key, path in named_paths(loaded.config) if not data_files(path)), None)
 
 
 def _card_of_the_cluster(loaded: LoadedConfig) -> Gpu:

@@ -1,27 +1,42 @@
 """What a run writes down about its config and inputs, so that a resume can tell if they changed."""
 
+import json
 import zlib
 from pathlib import Path
-from typing import Any
 
 from flash.config.algorithms import algorithm_spec
-from flash.config.documents import dump_yaml
+from flash.config.documents import dump_yaml, read_document
+from flash.config.load import LoadedConfig
 from flash.config.paths import part_file, split_environment, tool_files
+from flash.config.revisions import revised_models
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import Part
 from flash.config.rules import reward_of
 from flash.config.schema import SECTIONS, VARIANTS, RunConfig
 from flash.data.prepare import Split
+from flash.errors import InputError, count
+from flash.hardware.packages import installed_versions
+from flash.launch.oom_replan import NUMBER_FORMATS, changes
 from flash.launch.planning import PlannedRun
+from flash.models.files import commit_of, locate_model
 from flash.redact import redact_values
 from flash.runs.checkpoints import checksum
-from flash.runs.directory import now
+from flash.runs.directory import RunDirectory, now
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
 
 INPUTS_FILE = "inputs.json"
 SAMPLED_PIECES = 64
 PIECE_BYTES = 1 << 14
+_FREE_SECTIONS = ("engine.", "worker.", "supervisor.", "reward.", "tools.", "teacher.", "tracking.")
+_FREE_KEYS = {
+    *("train.steps", "train.epochs", "train.save_every", "train.keep_checkpoints"),
+    *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),
+    *("rollout.max_retries", "opd.max_attempts", "trust_remote_code", "verl_overrides"),
+    # What these lead to is compared instead.
+    *("model", "revision", "data.train", "data.eval", "output"),
+}
+_MAY_MOVE = ("environment", "lora.init_from")
 
 
 def write_setup(job: Job, planned: PlannedRun) -> None:
@@ -30,16 +45,21 @@ def write_setup(job: Job, planned: PlannedRun) -> None:
     job.run.write_json("plan.json", planned.as_json())
 
 
-def first_record(algorithm: str, model: Record, backend: str, steps: int) -> Record:
+def write_inputs(job: Job, planned: PlannedRun) -> None:
+    write_setup(job, planned)
+    job.run.write_json(INPUTS_FILE, fingerprints(job))
+
+
+def first_record(algorithm: str, fields: Record) -> Record:
     """run.json, as a new run begins it."""
-    return {
-        "algorithm": algorithm,
-        **model,
-        "backend": backend,
-        "steps": steps,
-        "created": now(),
-        "attempts": [{"started": now(), "state": "running", "from_step": 0}],
-    }
+    attempt = {"started": now(), "state": "running", "from_step": 0}
+    return {"algorithm": algorithm, **fields, "created": now(), "attempts": [attempt]}
+
+
+def job_record(job: Job) -> Record:
+    """The fields of run.json that a resume writes again."""
+    fields = {"backend": job.plan.backend, "steps": job.steps, "versions": installed_versions()}
+    return model_record(job.algorithm, job.config) | fields
 
 
 def model_record(algorithm: str, config: RunConfig) -> Record:
@@ -53,18 +73,16 @@ def fingerprints(job: Job) -> Record:
     if job.teacher:
         is_local = job.teacher.shape is not None
         teacher = weights_checksum(job.teacher.folder) if is_local else job.config.teacher.model
-    prints: Record = redact_values(
-        {
-            "config": dotted(_resolved_values(job)),
-            "data.train": _data(job.data.train),
-            "data.eval": _data(job.data.eval),
-            "model": weights_checksum(job.model_folder),
-            "teacher.model": teacher,
-            "environment": _reward(reward_of(job.algorithm, job.config)),
-            "tools": list(map(checksum, tool_files(job.config))),
-        }
-    )
-    return prints
+    prints = {
+        "config": dotted(_resolved_values(job)),
+        "data.train": _data(job.data.train),
+        "data.eval": _data(job.data.eval),
+        "model": weights_checksum(job.model_folder),
+        "teacher.model": teacher,
+        "environment": _reward(reward_of(job.algorithm, job.config)),
+        "tools": list(map(checksum, tool_files(job.config))),
+    }
+    return dict(redact_values(prints))
 
 
 def config_values(config: RunConfig) -> Record:
@@ -76,7 +94,7 @@ def config_values(config: RunConfig) -> Record:
 
 
 def dotted(values: Record) -> Record:
-    flat: dict[str, Any] = {}
+    flat: Record = {}
     for key, value in values.items():
         if key in SECTIONS and isinstance(value, dict):
             flat |= {f"{key}.{name}": inner for name, inner in value.items()}
@@ -128,3 +146,128 @@ def _part(part: Part) -> Record:
         key = "schema" if "schema" in values else "use"
         values[key] = f"{checksum(file)}:{split_environment(part.use)[1] or ''}"
     return values
+
+
+class RecordedInputs:
+    """A run's inputs as it last used them. Flash 0.1.0 wrote only config.yaml and plan.json."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+        self._prints, self.plan = self._read(INPUTS_FILE), self._read("plan.json")
+        self.written = dotted(read_document(run.config_file).values)
+        """config.yaml, which the user may have edited."""
+        self._config: Record = self._prints.get("config", self.written)
+
+    def check_config(self, loaded: LoadedConfig) -> None:
+        if differing := [
+            f"{loaded.origins.place(key)}: {key} is {json.dumps(value)}, but the run was started "
+            f"with {json.dumps(self._config[key])}."
+            for key, value in dotted(config_values(loaded.config)).items()
+            if not _may_change(key, self._config.get(key, value), value)
+        ]:
+            raise self._refuse("\n".join(differing), "Undo that")
+
+    def at_its_commits(self, loaded: LoadedConfig) -> LoadedConfig:
+        """Refuses another commit of the run's Hub model or teacher, before any weights download."""
+        values, was = config_values(loaded.config), self._config
+        teacher = {name: was.get(f"teacher.{name}") for name in ("model", "tokenizer")}
+        models = revised_models({"model": was.get("model"), "teacher": teacher})
+        for key, model in revised_models(values).items():
+            recorded, wanted = was.get(key), dotted(values)[key]
+            # Another name, or a run without a commit, is judged by its weights alone.
+            if model is None or model != models[key] or recorded in (None, wanted):
+                continue
+            commit = commit_of(model, locate_model(model, needs_config=False, revision=wanted))
+            if commit != recorded:
+                which = "" if wanted == commit else f"{wanted or 'main'}, at "
+                raise self._refuse(
+                    f"{loaded.origins.place(key)}: {key} is {which}commit {commit}, but the run "
+                    f"was started with {recorded}.",
+                    "Undo that",
+                )
+            loaded = loaded.with_values({key: commit}, loaded.origins.place(key))
+        return loaded
+
+    def check_inputs(self, job: Job, planned: PlannedRun) -> list[str]:
+        """Refuses other data or another model, and returns warnings of what else differs."""
+        self.check_config(planned.loaded)
+        now, plan = fingerprints(job), planned.as_json()
+        before = self._prints or self._prints_from_plan(now, plan)
+        warnings = []
+        for key, source in zip(("data.train", "data.eval"), _sources(job), strict=True):
+            old, new = before[key] or {"rows": 0}, now[key] or {"rows": 0}
+            if (old["rows"], old.get("content")) != (new["rows"], new.get("content")):
+                rows = f"it had {count(old['rows'], 'usable row')}, and now has {new['rows']:,}"
+                how = rows if old["rows"] != new["rows"] else "its rows or their order differ"
+                problem = f"{key} ({source}) has changed since the run started: {how}."
+                raise self._refuse(problem, "Put the earlier data back")
+            if old != new:
+                warnings.append(
+                    f"{key} has the same rows, but gives other tokens than before. The tokenizer "
+                    "or the chat template has changed, or the template writes today's date."
+                )
+        for key, name in (("model", job.config.model), ("teacher.model", job.config.teacher.model)):
+            if before[key] != now[key]:
+                problem = f"{key} ({name}) is not the model that the run was started with."
+                revision = key.replace("model", "revision")
+                fix = (
+                    f"Set {key} to the earlier one's folder, or on the Hub {revision} to its commit"
+                )
+                raise self._refuse(problem, fix)
+        if before["environment"] != now["environment"]:
+            warnings.append("The reward has changed, so earlier rewards may not be comparable.")
+        if before.get("tools", []) != now["tools"]:
+            warnings.append("The tools have changed, so earlier rewards may not be comparable.")
+        changed = changes(self.plan, plan)
+        return warnings + [
+            f"engine.{name} was {changed[name]['from']}, and is now {changed[name]['to']}."
+            for name in NUMBER_FORMATS
+            if name in changed
+        ]
+
+    def _prints_from_plan(self, now: Record, plan: Record) -> Record:
+        """A plan holds only sizes and shapes. Where they agree, the inputs count as the same."""
+        prints, data = dict(now), self.plan.get("data") or {}
+        splits = {"data.train": (data, plan["data"])}
+        splits["data.eval"] = (data.get("eval"), plan["data"]["eval"])
+        for key, (old, new) in splits.items():
+            if data and not _agree(old, new):
+                prints[key] = old and {"rows": old["rows"]}
+        for key, part in (("model", "model"), ("teacher.model", "teacher")):
+            if part in self.plan and not _agree(self.plan[part], plan[part]):
+                prints[key] = "another"
+        return prints
+
+    def _read(self, name: str) -> Record:
+        try:
+            return dict(json.loads((self._run.path / name).read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError):
+            raise InputError(
+                f"{self._run.path / name}: is damaged. Remove it to resume with fewer checks that "
+                "the inputs are unchanged."
+            ) from None
+
+    def _refuse(self, problem: str, fix: str) -> InputError:
+        advice = f"A resumed run has to be the same run. {fix}, or start a new run"
+        if steps := self._run.checkpoint_steps():
+            advice += f" with lora.init_from={self._run.path}/step-{steps[-1]}"
+        return InputError(f"{problem}\n  {advice}.")
+
+
+def _may_change(key: str, old: object, new: object) -> bool:
+    if key in _MAY_MOVE:
+        return (old is None) == (new is None)
+    return old == new or key in _FREE_KEYS or key.startswith(_FREE_SECTIONS)
+
+
+def _sources(job: Job) -> tuple[str, str]:
+    data = job.config.data
+    return data.train, data.eval or ("held out of data.train" if data.eval_fraction else "unset")
+
+
+def _agree(old: Record | None, new: Record | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    return all(old[key] == new[key] for key in old.keys() & new.keys() - {"name", "eval"})

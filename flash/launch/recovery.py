@@ -45,12 +45,10 @@ class Recovery:
 
     def run(self, warnings: list[str]) -> None:
         """Leaves the run succeeded, or raises after marking it failed or cancelled."""
-        run = self._run
+        run, job = self._run, self._job
         with StopRequests(run) as stop, self._tracked(stop):
             try:
-                self._warn(
-                    *warnings, *self._tracking.open(self._job.algorithm, self._job.start_step)
-                )
+                self._warn(*warnings, *self._tracking.open(job.algorithm, job.start_step))
                 self._observe({"event": "started"})
                 outcome = self._until_done(stop)
                 publish_adapter(run, outcome["adapter_step"])

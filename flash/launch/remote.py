@@ -120,15 +120,12 @@ def _detaching_on_signals() -> Iterator[None]:
     def detach(*_: object) -> None:
         raise _Detach
 
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []  # Python lets no other thread set a handler.
-    handlers = {number: signal.signal(number, detach) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, detach))
         yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 class _RemoteProgress(ExitStack):

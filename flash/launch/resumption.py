@@ -7,11 +7,9 @@ from pathlib import Path
 from flash.config.documents import read_document
 from flash.config.load import LoadedConfig, load_config
 from flash.errors import InputError
-from flash.hardware.packages import installed_versions
 from flash.launch.oom_replan import changes
 from flash.launch.planning import PlannedRun
-from flash.launch.recorded_inputs import RecordedInputs
-from flash.launch.records import INPUTS_FILE, dotted, fingerprints, model_record, write_setup
+from flash.launch.records import RecordedInputs, dotted, job_record, write_inputs
 from flash.launch.recovery import Recovery
 from flash.redact import MARK
 from flash.runs.catalog import summarize
@@ -88,13 +86,9 @@ class Resumption:
                 step = self._summary.get("adapter_step") or self._summary["step"]
                 kept = set_aside(run.adapter, f"adapter-step-{step}")
                 warnings.append(f"The adapter so far is kept as {kept.name}.")
-            write_setup(job, planned)
-            run.write_json(INPUTS_FILE, fingerprints(job))
+            write_inputs(job, planned)
             changed = changes(self._recorded.plan, planned.plan.as_json())
-            fields = {"steps": job.steps, "backend": job.plan.backend}
-            fields |= model_record(job.algorithm, job.config)
-            attempt = {"from_step": self.step, "changes": changed}
-            run.begin_attempt(attempt, **fields, versions=installed_versions())
+            run.begin_attempt({"from_step": self.step, "changes": changed}, **job_record(job))
             warnings += rewind(run, self.step)[1]
         except OSError as error:
             raise InputError(

@@ -126,7 +126,10 @@ def find_trained(name: str | None, warn: Warn = warnings.warn) -> Trained:
     if step is not None and (problem := damage(adapter)):
         raise InputError(f"{adapter}: is damaged: {problem}. Name another checkpoint.")
     if not all((adapter / file).is_file() for file in (CONFIG_FILE, WEIGHTS_FILE)):
-        raise _has_no_adapter(name or run.path.name, summary)
+        name, advice = name or run.path.name, "It has no checkpoint either."
+        if steps := summary["checkpoints"]:
+            advice = f"Name a checkpoint, such as {Path(name, f'step-{steps[-1]}')}."
+        raise InputError(f"{name} has no adapter: its state is {summary['state']}. {advice}")
     step = step or summary.get("adapter_step") or summary["step"]
     return Trained(run, summary, step, adapter, _portable(Draft.read(run.config_file)))
 
@@ -146,10 +149,3 @@ def _portable(draft: Draft) -> Draft:
     if (draft.given.get("worker") or {}).get("backend") == "embedded":
         given["worker"] = {"backend": "embedded"}
     return replace(draft, given=given)
-
-
-def _has_no_adapter(name: str, summary: Record) -> InputError:
-    advice = "It has no checkpoint either."
-    if steps := summary["checkpoints"]:
-        advice = f"Name a checkpoint, such as {Path(name, f'step-{steps[-1]}')}."
-    return InputError(f"{name} has no adapter: its state is {summary['state']}. {advice}")

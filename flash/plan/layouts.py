@@ -9,7 +9,7 @@ from typing import TypeVar
 from flash.config.schema import EngineConfig
 from flash.hardware.gpus import Gpu
 from flash.models.facts import ModelShape
-from flash.plan import host, memory, rules
+from flash.plan import memory, rules
 from flash.plan.facts import Workload
 from flash.plan.memory import BF16, CUDA_PROCESS, largest
 from flash.plan.settings import HostMemory, Memory, Setting
@@ -108,10 +108,7 @@ class Problem:
         return context + sum(self._engine_parts(layout).values())
 
     def estimate(self, layout: Layout) -> Memory:
-        model, load = self.model, self.load
-        frozen = {"trainer_weights": self._frozen_weights(model, layout)}
-        if load.teacher:
-            frozen["teacher_weights"] = self._frozen_weights(load.teacher, layout)
+        model, load, frozen = self.model, self.load, self._frozen_weights(layout)
         tokens, fused = layout.micro_batch_tokens, self.pins.fused_layers is not False
         passes = memory.pass_memory(model, load, tokens, layout.checkpointing, fused=fused)
         parts = (self._engine_parts(layout) if load.generates else {}) | frozen
@@ -137,16 +134,15 @@ class Problem:
         model, load, gpus = self.model, self.load, self.gpus // self.nodes
         engines = self._engine_has_own_process * gpus // layout.tensor_parallel
         workers = load.generates * (self.pins.agent_loop_workers or self.reward_workers)
-        parts = {"processes": host.processes(gpus, engines, workers)}
+        parts = {"processes": memory.host_processes(gpus, engines, workers)}
         if layout.sleep:
             weights = self._engine_parts(layout)["engine_weights"]
-            parts["sleeping_engine_weights"] = host.sleeping_engines(weights, gpus)
+            parts["sleeping_engine_weights"] = int(memory.PINNED_ROUNDING * weights * gpus)
         if layout.offload:
-            parts["offloaded_trainer_weights"] = gpus * self._frozen_weights(model, layout)
-        if layout.offload and load.teacher:
-            parts["offloaded_teacher_weights"] = gpus * self._frozen_weights(load.teacher, layout)
+            frozen = self._frozen_weights(layout)
+            parts |= {f"offloaded_{name}": gpus * size for name, size in frozen.items()}
         peak = sum(parts.values())
-        if layout.shard and (loading := host.sharded_loading(model, load)):
+        if layout.shard and (loading := memory.sharded_loading(model, load)):
             # That copy is gone before an engine first sleeps.
             parts["sharded_loading"] = loading
             peak = max(peak, parts["processes"] + loading)
@@ -195,8 +191,7 @@ class Problem:
     def _engine_parts(self, layout: Layout) -> dict[str, int]:
         model, load, pins = self.model, self.load, self.pins
         rank = pins.max_lora_rank or rules.max_lora_rank(load).value
-        merges = self.merging.value
-        beside = 0 if merges and pins.merge_adapter is not False else rank
+        beside = 0 if self.merging.value and pins.merge_adapter is not False else rank
         weights = memory.engine_weights(model, load.lora_parameters * beside // load.lora_rank)
         parts = {
             "engine_weights": weights // layout.tensor_parallel,
@@ -207,7 +202,11 @@ class Problem:
             parts["engine_images"] = memory.engine_images(model, load, layout.slots)
         return parts
 
-    def _frozen_weights(self, model: ModelShape, layout: Layout) -> int:
+    def _frozen_weights(self, layout: Layout) -> dict[str, int]:
+        models = {"trainer_weights": self.model, "teacher_weights": self.load.teacher}
+        return {name: self._weight_bytes(model, layout) for name, model in models.items() if model}
+
+    def _weight_bytes(self, model: ModelShape, layout: Layout) -> int:
         if not layout.shard:
             return BF16 * model.parameters
         # Embeddings, head and a tower in use stay whole, and two layers at a time are gathered.
@@ -217,15 +216,12 @@ class Problem:
 
     def _fits(self, layout: Layout) -> bool:
         pins, estimate = self.pins, self.estimate(layout)
-        if not self.load.generates:
-            return estimate.peak <= estimate.budget
+        fits = estimate.peak <= estimate.budget
+        if not (fits and self.load.generates):
+            return fits
         # With the slots pinned too, vLLM queues what the pinned cache cannot hold.
         needed = self.kv_bytes(layout, 1 if pins.max_num_seqs else None)
-        return (
-            estimate.peak <= estimate.budget
-            and needed <= estimate.parts["kv_cache"]
-            and self._suits_pinned_share(layout, estimate)
-        )
+        return needed <= estimate.parts["kv_cache"] and self._suits_pinned_share(layout, estimate)
 
     def _suits_pinned_share(self, layout: Layout, estimate: Memory) -> bool:
         """The engine must fit its share, and vLLM starts only if all of that share is free."""

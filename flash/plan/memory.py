@@ -22,6 +22,14 @@ SHARED_PROMPT_COST = 1 / 8
 GRAPH_BYTES_PER_SLOT = MIB // 2
 # Some models take an image's features in at their first layers too.
 FEATURE_LEVELS = 4
+# On the host. Libraries and memory-mapped weights are left out, since the kernel can drop them.
+GPU_PROCESS = 2 * GIB
+TORCH_PROCESS = GIB // 2
+REWARD_PROCESS = 100 * MIB
+RAY_PROCESSES = GIB
+# vLLM keeps a sleeping engine's weights in pinned memory, and torch rounds each pinned
+# allocation up to a power of two.
+PINNED_ROUNDING = 1.3
 
 
 def budget(capacity: int, used: int = 0) -> int:
@@ -125,3 +133,19 @@ def largest(low: int, high: int, fits: Callable[[int], bool]) -> int | None:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if fits(middle) else (low, middle - 1)
     return low
+
+
+def host_processes(gpus: int, engines: int, reward_workers: int) -> int:
+    """`engines` counts those that run in processes of their own, under Ray."""
+    size = TORCH_PROCESS + gpus * GPU_PROCESS + reward_workers * REWARD_PROCESS
+    if engines:
+        # The loop, a vLLM worker for each GPU, and a server and a core for each engine.
+        size += RAY_PROCESSES + TORCH_PROCESS + gpus * GPU_PROCESS + 2 * engines * TORCH_PROCESS
+    return size
+
+
+def sharded_loading(model: ModelShape, load: Workload) -> int:
+    """One rank reads the student and then the teacher. Dense weights stay memory-mapped, but
+    transformers copies experts to fuse them."""
+    copied = [one.parameters for one in (model, load.teacher) if one and one.experts]
+    return BF16 * max(copied, default=0)

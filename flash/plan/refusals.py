@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError, KeyRefused
 from flash.hardware.facts import Machine
-from flash.hardware.gpus import (
-    CATALOGUE,
-)
+from flash.hardware.gpus import CATALOGUE
 from flash.models.facts import ModelShape
 from flash.plan import memory, rules
 from flash.plan.facts import Workload
@@ -126,58 +125,48 @@ def refusal(cause: str, fixes: list[str]) -> InputError:
 
 
 def shorter_sequences(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
-    key = "rollout.max_completion_tokens" if load.generates else "train.max_tokens"
-    tokens = 1 << ((load.completion_tokens or load.prompt_tokens) - 1).bit_length()
-    while (tokens := tokens // 2) >= FEWEST_SUGGESTED_TOKENS:
-        shorter = (
-            replace(load, completion_tokens=tokens)
-            if load.generates
-            else replace(load, prompt_tokens=tokens)
-        )
-        if fits(shorter):
-            yield f"{key}={tokens}"
-            break
-    if load.image_tokens > FEWEST_SUGGESTED_TOKENS:
-        yield from _smaller_images(load, fits)
+    def fitting(most: int, shorten: Callable[[int], Workload]) -> int | None:
+        """The largest power of two under `most` that fits."""
+        powers = (1 << power for power in reversed(range((most - 1).bit_length())))
+        return next((n for n in powers if n >= FEWEST_SUGGESTED_TOKENS and fits(shorten(n))), None)
+
+    if load.generates:
+        if tokens := fitting(load.completion_tokens, lambda n: replace(load, completion_tokens=n)):
+            yield f"rollout.max_completion_tokens={tokens}"
+    elif tokens := fitting(load.prompt_tokens, lambda n: replace(load, prompt_tokens=n)):
+        yield f"train.max_tokens={tokens}"
+    text, image = load.prompt_tokens - load.image_tokens, load.image_tokens
+    if tokens := fitting(image, lambda n: replace(load, image_tokens=n, prompt_tokens=text + n)):
+        yield f"images of about {tokens} tokens, through data.image_processor_kwargs"
     if load.teacher and fits(replace(load, teacher=None)):
         yield "the teacher on another machine, behind teacher.url"
 
 
-def _smaller_images(load: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
-    tokens = 1 << (load.image_tokens - 1).bit_length()
-    while (tokens := tokens // 2) >= FEWEST_SUGGESTED_TOKENS:
-        prompt = load.prompt_tokens - load.image_tokens + tokens
-        if fits(replace(load, image_tokens=tokens, prompt_tokens=prompt)):
-            yield f"images of about {tokens} tokens, through data.image_processor_kwargs"
-            break
-
-
 def _fixes(problem: Problem) -> Iterator[str]:
-    def fits(changed: Problem) -> bool:
+    def fits(**changes: Any) -> bool:
         try:
-            check_verl_pins(changed)
+            check_verl_pins(changed := replace(problem, **changes))
         except InputError:
             return False
         return changed.solve() is not None
 
     for name in problem.pins.model_dump(exclude_none=True):
-        if fits(replace(problem, pins=problem.pins.model_copy(update={name: None}))):
+        if fits(pins=problem.pins.model_copy(update={name: None})):
             yield f"engine.{name}=null"
-    if problem.gpu.used_bytes and fits(replace(problem, gpu=replace(problem.gpu, used_bytes=0))):
+    if problem.gpu.used_bytes and fits(gpu=replace(problem.gpu, used_bytes=0)):
         yield "freeing the card"
-    yield from shorter_sequences(problem.load, lambda load: fits(replace(problem, load=load)))
-    fewer = [n * problem.nodes for n in (4, 2, 1) if n * problem.nodes < problem.gpus]
-    if gpus := next((gpus for gpus in fewer if fits(replace(problem, gpus=gpus))), None):
-        yield f"worker.gpus={gpus // problem.nodes}"  # Each GPU has its copies on the host.
+    yield from shorter_sequences(problem.load, lambda load: fits(load=load))
+    nodes, each = problem.nodes, problem.gpus // problem.nodes
+    if fewer := next((n for n in (4, 2, 1) if n < each and fits(gpus=n * nodes)), None):
+        yield f"worker.gpus={fewer}"  # Each GPU has its copies on the host.
     if problem.least_host_memory() is None:
         problem = replace(problem, host_bytes=None)  # Other cards come with another host.
     larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
-    if gpu := next((gpu for gpu in larger if fits(replace(problem, gpu=gpu))), None):
+    if gpu := next((gpu for gpu in larger if fits(gpu=gpu)), None):
         yield f"worker.gpu={gpu.key}"
-    more = [gpus * problem.nodes for gpus in (2, 4, 8) if gpus * problem.nodes > problem.gpus]
-    if gpus := next((gpus for gpus in more if fits(replace(problem, gpus=gpus))), None):
-        yield f"worker.gpus={gpus // problem.nodes}"
-    elif gpu is None and fits(replace(problem, gpu=CATALOGUE["b200"], gpus=8)):
+    if more := next((n for n in (2, 4, 8) if n > each and fits(gpus=n * nodes)), None):
+        yield f"worker.gpus={more}"
+    elif gpu is None and fits(gpu=CATALOGUE["b200"], gpus=8):
         yield "worker.gpu=b200 worker.gpus=8"
 
 

@@ -38,34 +38,31 @@ SEQUENCE_SECONDS = 22e-6
 
 def run_seconds(model: ModelShape, load: Workload, plan: Plan, steps: int, eval_rows: int) -> float:
     """`eval_rows` is the sum over all evaluations."""
-    generating, updating = (
-        _generation_seconds(model, load, plan),
-        _update_seconds(model, load, plan),
-    )
+    assert plan.gpu
+    bandwidth, compute = (1e12 * speed for speed in SPEEDS[plan.gpu.key])
+    generating = _generation_seconds(model, load, plan, bandwidth) if load.generates else 0.0
+    updating = _update_operations(model, load, plan) / plan.gpus / (COMPUTE_EFFICIENCY * compute)
     evaluating = generating if load.generates else updating / 2
     return steps * (generating + updating) + evaluating * eval_rows / load.sequences_per_step
 
 
-def _generation_seconds(model: ModelShape, load: Workload, plan: Plan) -> float:
-    if not load.generates:
-        return 0.0
-    split = plan["tensor_parallel_size"] if plan.backend == "verl" else 1
+def _generation_seconds(model: ModelShape, load: Workload, plan: Plan, bandwidth: float) -> float:
+    split = plan.engine.tensor_parallel_size
     share = ceil(load.sequences_per_step * split / plan.gpus)
-    batch = min(share, plan["max_num_seqs"])
+    batch = min(share, plan.engine.max_num_seqs)
     tokens = (load.mean_prompt_tokens or load.prompt_tokens) + load.completion_tokens / 2
     cache = batch * tokens * model.attention_layers * model.kv_values_per_token
-    reading = BF16 * (model.parameters + cache) / split / (_speeds(plan)[0] * 1e12)
+    reading = BF16 * (model.parameters + cache) / split / bandwidth
     a_token = reading + model.layers * LAYER_SECONDS + batch * SEQUENCE_SECONDS
     return ceil(share / batch) * load.completion_tokens * a_token
 
 
-def _update_seconds(model: ModelShape, load: Workload, plan: Plan) -> float:
+def _update_operations(model: ModelShape, load: Workload, plan: Plan) -> int:
     length = (load.mean_prompt_tokens or load.prompt_tokens) + load.completion_tokens
     # Frozen weights need no gradient, so the backward pass costs what the forward one does.
-    passes = 3 if plan["gradient_checkpointing"] else 2
+    passes = 3 if plan.trainer.gradient_checkpointing else 2
     weights = passes * _active(model) + (_active(load.teacher) if load.teacher else 0)
-    operations = 2 * weights * length * load.sequences_per_step
-    return operations / plan.gpus / (COMPUTE_EFFICIENCY * _speeds(plan)[1] * 1e12)
+    return 2 * weights * length * load.sequences_per_step
 
 
 def _active(model: ModelShape) -> int:
@@ -73,8 +70,3 @@ def _active(model: ModelShape) -> int:
     layer = 3 * model.mlp_width + 2 * (model.heads + model.kv_heads) * model.head_dim
     routed = model.hidden_size * (model.layers * layer + model.vocab_size)
     return routed if model.experts else model.parameters
-
-
-def _speeds(plan: Plan) -> tuple[float, float]:
-    assert plan.gpu
-    return SPEEDS[plan.gpu.key]

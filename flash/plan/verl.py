@@ -6,10 +6,10 @@ from typing import Any
 
 from flash.config.schema import EngineConfig
 from flash.errors import InputError
-from flash.hardware.facts import Machine
+from flash.hardware.facts import Machine, MeasuredMachine
 from flash.hardware.gpus import why_no_verl
 from flash.models.facts import ModelShape
-from flash.plan import host, rules
+from flash.plan import rules
 from flash.plan.facts import Workload
 from flash.plan.layouts import Layout, Problem
 from flash.plan.refusals import check_flashinfer_pin, check_verl_pins, check_workload, does_not_fit
@@ -23,7 +23,10 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     if reason := why_no_verl(gpu):
         raise InputError(reason)
     pins = relevant_pins(pins, load.generates)
-    workers, host_bytes = rules.agent_loop_workers(load, machine), host.known_memory(machine)
+    workers = rules.agent_loop_workers(load, machine)
+    # A machine elsewhere has only the default for its memory.
+    is_known = isinstance(machine, MeasuredMachine) or machine.memory_bytes != Machine.memory_bytes
+    host_bytes = machine.memory_bytes if is_known else None
     problem = Problem(
         model, load, gpu, machine.gpus, pins, machine.nodes, host_bytes, workers.value
     )

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from flash.cli import check
+from flash.config.load import LoadedConfig
+from flash.config.origins import Origins
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from tests.data import conftest as data_fixtures
@@ -20,7 +22,7 @@ def checked(prepare, tokenizer, monkeypatch, capsys):
         inputs = SimpleNamespace(chat=Chat(tokenizer), data=data, warnings=[], steps=1)
         monkeypatch.setattr("flash.launch.checks.read_inputs", lambda *_: inputs)
         config = RunConfig(model="none", data={"train": "none"}, environment=environment)
-        check.check_inputs(SimpleNamespace(algorithm=algorithm, config=config), episodes=0)
+        check.check_inputs(LoadedConfig(algorithm, config, Origins(), {}), episodes=0)
         return capsys.readouterr().out
 
     return run

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.errors import RunError
-from flash.evaluation.comparison import compare
-from flash.evaluation.statistics import paired_interval, pass_at_k
+from flash.evaluation.comparison import compare, paired_interval, pass_at_k
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.data())

@@ -20,6 +20,8 @@ SMALL = (
     *("rollout.prompts_per_step=1", "rollout.group_size=2", "rollout.max_completion_tokens=5"),
     *("engine.engine_mode=sleep", "engine.fused_layers=false", "train.learning_rate=0.05"),
 )
+# Two completions almost never tie, so even a group of two has a gradient.
+REWARD = "def reward(completion): return sum(map(ord, completion)) % 997 / 997"
 
 
 @pytest.fixture
@@ -28,6 +30,7 @@ def trained(make_job, project, monkeypatch):
 
     def run(*settings):
         model = tiny.save_model(project / "qwen3", "qwen3", head_dim=64, num_hidden_layers=1)
+        (project / "environment.py").write_text(REWARD)
         job = make_job(f"model={model}", *SMALL, *settings)
         monkeypatch.setenv(EVENTS_VARIABLE, str(job.run.events_file))
         events = Events(job.run.events_file)

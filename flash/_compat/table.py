@@ -19,7 +19,7 @@ MODULES = {
     "flash.adapters.evaluation.request": "flash.evaluation.request",
     "flash.adapters.evaluation.scorers": "flash.evaluation.child",
     "flash.adapters.evaluation.statistics": "flash.evaluation.comparison",
-    "flash.adapters.evaluation.trial": "flash.evaluation.trial",
+    "flash.adapters.evaluation.trial": "flash.evaluation.spec",
     "flash.adapters.export.card": "flash.export.card",
     "flash.adapters.export.check": "flash.export.check",
     "flash.adapters.export.export": "flash.export.export",
@@ -144,11 +144,12 @@ MODULES = {
     "flash.workers.remote.tracking": "flash.remote.monitor",
     "flash.workers.remote.worker": "flash.remote.scheduler",
     "flash.workers.resume": "flash.launch.resumption",
-    "flash.workers.teacher": "flash.launch.teacher",
+    "flash.workers.teacher": "flash.launch.inputs",
     "flash.workers.trials": "flash.launch.checks",
 }
 NAMES = {
     "flash.adapters.errand": {"Errand": "flash.supervision.task:SupervisedTask"},
+    "flash.adapters.evaluation.trial": {"Trial": "flash.evaluation.spec:EvalSpec"},
     "flash.backends.launch": {
         "EVENTS_VARIABLE": "flash.runs.events",
         "CLUSTER_VARIABLE": "flash.hardware.machine",
@@ -365,6 +366,7 @@ ATTRIBUTES = {
 }
 """By old module: a class, one of its attributes or methods, and that one's new name."""
 KEYWORDS = {
+    "flash.adapters.evaluation.scorers": {"make_scorer": {"trial": "spec"}},
     "flash.backends.verl.child.lone_server": {"LoneServer.__init__": {"pulse": "heartbeat"}},
     "flash.cli.app": {
         "runs_show": {"run": "name"},

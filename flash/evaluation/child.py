@@ -1,4 +1,4 @@
-"""An evaluation's process. It starts the backend that training would, and updates nothing."""
+"""An evaluation's process. It scores rows on the backend that training would start."""
 
 import math
 import os
@@ -18,7 +18,7 @@ from flash.data.prompts import message_text
 from flash.data.store import Example
 from flash.engines.interface import Sampling
 from flash.errors import RunError
-from flash.evaluation.trial import Trial, results_file
+from flash.evaluation.spec import EvalSpec, results_file
 from flash.models.adapter_spec import WEIGHTS_FILE
 from flash.models.tokenizer import load_chat
 from flash.rollouts.collectors import open_collector, open_pools
@@ -49,19 +49,19 @@ class Backend(Trainer, StreamingSampler, Teacher, Protocol):
 
 
 def work(job: Job, events: Events) -> None:
-    trial, chat = Trial.load(job.scratch), load_chat(job.model_folder, job.config)
-    rows = range(len(trial.examples))
+    spec, chat = EvalSpec.load(job.scratch), load_chat(job.model_folder, job.config)
+    rows = range(len(spec.examples))
     # Not from the plan, so that the seeds are the same on any machine.
-    at_once = max(FEWEST_ROWS_AT_ONCE, job.config.rollout.group_size // trial.samples)
+    at_once = max(FEWEST_ROWS_AT_ONCE, job.config.rollout.group_size // spec.samples)
     with ExitStack() as stack:
         backend = _start_backend(job, events, chat)
-        score = make_scorer(job, trial, backend, chat, stack)
+        score = make_scorer(job, spec, backend, chat, stack)
         for side in ("adapter", "baseline"):
             if side == "baseline":
-                _swap_adapter(backend, trial.baseline, job.scratch / "swapped")
+                _swap_adapter(backend, spec.baseline, job.scratch / "swapped")
             for first in rows[::at_once]:
                 events.phase(f"scoring the {side}: {first:,} of {len(rows):,} rows done")
-                examples = trial.examples.take(rows[first : first + at_once])
+                examples = spec.examples.take(rows[first : first + at_once])
                 jsonl.append(results_file(job.scratch, side), score(examples, first))
 
 
@@ -91,25 +91,25 @@ def _swap_adapter(backend: Trainer, adapter: Path | None, folder: Path) -> None:
     backend.load(folder)
 
 
-def make_scorer(job: Job, trial: Trial, backend: Backend, chat: Chat, stack: ExitStack) -> Scorer:
-    if trial.measure == "loss":
+def make_scorer(job: Job, spec: EvalSpec, backend: Backend, chat: Chat, stack: ExitStack) -> Scorer:
+    if spec.measure == "loss":
         return lambda examples, _: [_loss(backend, chat, example) for example in examples]
     pools = stack.enter_context(open_pools(job))
     if pools.rewards:
-        pools.rewards.progress = trial.progress
+        pools.rewards.progress = spec.progress
     collector, rate = stack.enter_context(open_collector(job, backend, chat, pools)), _rewards
     sampling = Sampling.of(job.config.rollout, job.end_tokens)
-    sampling = replace(sampling, temperature=trial.temperature)
-    if spec := job.teacher:
-        translator = spec.translator(chat, job.end_tokens, load_chat(spec.folder, job.config))
+    sampling = replace(sampling, temperature=spec.temperature)
+    if theirs := job.teacher:
+        translator = theirs.translator(chat, job.end_tokens, load_chat(theirs.folder, job.config))
         teacher = (
-            backend if spec.shape else stack.enter_context(connect_teacher(job.config.teacher))
+            backend if theirs.shape else stack.enter_context(connect_teacher(job.config.teacher))
         )
         rate = partial(_divergences, teacher, translator)
 
     def score(examples: list[Example], first: int) -> list[Record]:
         seeded = sampling.reseeded(job.config.train.seed, "evaluation", first)
-        rollouts = collector.roll(examples, trial.samples, seeded)
+        rollouts = collector.roll(examples, spec.samples, seeded)
         if not all(math.isfinite(one.sampled_logprobs.sum()) for one in rollouts.flat):
             raise RunError("The model's probabilities are not finite. Try an earlier checkpoint.")
         values = iter(rate(rollouts.flat))

@@ -12,7 +12,7 @@ from flash.environments.scores import Progress
 from flash.errors import InputError
 from flash.evaluation.comparison import SIDES, compare
 from flash.evaluation.request import Request
-from flash.evaluation.trial import Trial, results_file
+from flash.evaluation.spec import EvalSpec, results_file
 from flash.launch.checks import plan_and_check
 from flash.launch.inputs import scratch_folder
 from flash.launch.planning import PlannedRun, choose_machine, make_job
@@ -45,7 +45,7 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
             job = make_job(planned, scratch)
             for warning in planned.warnings + warnings + trained.warnings(job.model_folder):
                 observe({"event": "warning", "message": warning})
-            trial = Trial(
+            spec = EvalSpec(
                 request.measure,
                 examples,
                 options.samples,
@@ -53,7 +53,7 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
                 baseline,
                 Progress(trained.step, trained.summary["steps"]),
             )
-            trial.save(scratch)
+            spec.save(scratch)
             job.save()
             task.run(launch, observe, job.config.supervisor.stall_seconds)
         rows = _rows(scratch)

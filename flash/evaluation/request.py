@@ -13,7 +13,7 @@ from flash.config.reward_parts import TASK_PREFIX
 from flash.config.rules import keep_secrets
 from flash.config.schema import RunConfig
 from flash.errors import InputError, suggest
-from flash.evaluation.trial import Measure
+from flash.evaluation.spec import Measure
 from flash.launch.trained import Trained, find_trained
 from flash.models.adapter_spec import CONFIG_FILE
 from flash.redact import MARK

@@ -153,10 +153,10 @@ class RecordedInputs:
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
-        self._prints, self.plan = self._read(INPUTS_FILE), self._read("plan.json")
+        self._fingerprints, self.plan = self._read(INPUTS_FILE), self._read("plan.json")
         self.written = dotted(read_document(run.config_file).values)
         """config.yaml, which the user may have edited."""
-        self._config: Record = self._prints.get("config", self.written)
+        self._config: Record = self._fingerprints.get("config", self.written)
 
     def check_config(self, loaded: LoadedConfig) -> None:
         if differing := [
@@ -192,7 +192,7 @@ class RecordedInputs:
         """Refuses other data or another model, and returns warnings of what else differs."""
         self.check_config(planned.loaded)
         now, plan = fingerprints(job), planned.as_json()
-        before = self._prints or self._prints_from_plan(now, plan)
+        before = self._fingerprints or self._fingerprints_from_plan(now, plan)
         warnings = []
         for key, source in zip(("data.train", "data.eval"), _sources(job), strict=True):
             old, new = before[key] or {"rows": 0}, now[key] or {"rows": 0}
@@ -225,7 +225,7 @@ class RecordedInputs:
             if name in changed
         ]
 
-    def _prints_from_plan(self, now: Record, plan: Record) -> Record:
+    def _fingerprints_from_plan(self, now: Record, plan: Record) -> Record:
         """A plan holds only sizes and shapes. Where they agree, the inputs count as the same."""
         prints, data = dict(now), self.plan.get("data") or {}
         splits = {"data.train": (data, plan["data"])}

@@ -12,7 +12,7 @@ Measure = Literal["reward", "loss", "teacher_kl"]
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalSpec:
     measure: Measure
     examples: ExampleStore
     samples: int
@@ -23,12 +23,12 @@ class Trial:
     """For a reward that changes over a run. Both sides are scored as at the adapter's step."""
 
     def save(self, scratch: Path) -> None:
-        (scratch / "trial").write_bytes(pickle.dumps(self))
+        (scratch / "eval-spec").write_bytes(pickle.dumps(self))
 
     @staticmethod
-    def load(scratch: Path) -> "Trial":
-        trial: Trial = pickle.loads((scratch / "trial").read_bytes())
-        return trial
+    def load(scratch: Path) -> "EvalSpec":
+        spec: EvalSpec = pickle.loads((scratch / "eval-spec").read_bytes())
+        return spec
 
 
 def results_file(scratch: Path, side: str) -> Path:

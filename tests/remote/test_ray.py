@@ -1,7 +1,6 @@
 """Runs on a real Ray cluster: a head that computes nothing, and a node that does."""
 
 import json
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from flash.remote import job_spec
 from flash.runs.directory import RunDirectory
 from tests.conftest import train_here, wait_until
+from tests.forking import FORKING_PATH, Forked
 from tests.remote.cluster import Cluster, free_port
 from tests.remote.conftest import SECRET, Link, files_holding, linux_only, steps_of
 
@@ -42,10 +42,11 @@ def test_a_run_outlives_its_connection_its_node_and_a_cancel(
     run, output = RunDirectory(remote_project / "runs" / "a run"), remote_project / ".followed"
     learning = ("train.save_every=2", "train.eval_every=0", "engine.agent_loop_workers=1")
     worker = ["worker.backend=embedded", "worker.secrets=GRADER_PASS", "worker.env.PAUSE=0.02"]
+    worker.append(f"worker.env.PYTHONPATH={FORKING_PATH}")
     with Link(cluster.port) as link, output.open("w") as log:
         words = [f"output={run.path}", "train.steps=9999", f"worker.address={link.address}"]
         command = [sys.executable, "-m", "flash", "train", "grpo", *words, *learning, *worker]
-        with subprocess.Popen(command, stdout=log, stderr=log) as follower:
+        with Forked(command, stdout=log, stderr=log) as follower:
 
             def await_text(text):
                 wait_until(lambda: text in output.read_text() or follower.poll(), 400, 0.2)
@@ -117,18 +118,20 @@ def test_what_the_cluster_cannot_do_is_refused_and_leaves_no_run(
 
     assert "needs 1 node with 2 GPUs and 2 CPUs" in (error := refusal("worker.gpus=2"))
     assert "has 1 node with" in error and "1 GPU and 2 CPUs" in error
-    assert "has no Flash that takes jobs" in refusal("worker.python=absent-python")
+    # This spares each job a second one, to clear the head's disk.
+    stored = f"worker.storage={remote_project / '.storage'}"
+    assert "has no Flash that takes jobs" in refusal(stored, "worker.python=absent-python")
 
     # Each node has its own folder by this name.
     (elsewhere := remote_project / ".node").mkdir()
     second = cluster.add_node(cwd=elsewhere, **A_GPU)
-    error = refusal("worker.nodes=2", "worker.shared_folder=/proc/self/cwd")
+    error = refusal(stored, "worker.nodes=2", "worker.shared_folder=/proc/self/cwd")
     assert "does not see a file that another node wrote" in error
     cluster.kill(second)
 
     with monkeypatch.context() as patch:
         patch.setattr("flash.channel.__version__", "9.9.9")
-        error = refusal()
+        error = refusal(stored)
     assert f"has Flash {job_spec.release_name()}, and the job came from Flash 9.9.9" in error
 
     monkeypatch.setenv("RAY_AUTH_TOKEN", "another-made-up-token")

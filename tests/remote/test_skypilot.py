@@ -31,6 +31,7 @@ from flash.remote.store import Unreachable, open_store
 from flash.runs.directory import RunDirectory
 from tests import shapes, tiny
 from tests.conftest import wait_until
+from tests.forking import FORKING_PATH
 from tests.hub import serving_hub
 from tests.remote.conftest import SECRET, files_holding, linux_only, steps_of
 
@@ -38,6 +39,14 @@ HERE = Path(__file__).parent
 SKY_PYTHON = Path(os.environ.get("SKY_PYTHON", HERE.parents[1] / ".venv/sky/bin/python"))
 KEYS = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
 NAN = float("nan")
+STALLS_AFTER_A_SAVE = """
+grade = reward
+def reward(completion):
+    saved = os.path.join(os.path.dirname(__file__), "run/checkpoints/step-2")
+    if "STALLS" in os.environ and os.path.isdir(saved):
+        time.sleep(1)
+    return grade(completion)
+"""
 
 
 def machine(name, price, spot_price=NAN, count=1, cloud="AWS"):
@@ -146,12 +155,13 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
     write_wheel(remote_project / "only_required-1-py3-none-any.whl")
     (remote_project / "requirements.txt").write_text("--no-index\n-f .\nonly-required\npsutil\n")
     reward = remote_project / "environment.py"
-    reward.write_text(f"import only_required\n{reward.read_text()}")
+    reward.write_text(f"import only_required\n{reward.read_text()}{STALLS_AFTER_A_SAVE}")
     learning = (
-        "train.steps=12",
+        "train.steps=6",
         "train.save_every=2",
         "train.keep_checkpoints=0",
         "engine.agent_loop_workers=1",
+        f"worker.env.PYTHONPATH={FORKING_PATH}",
     )
     run, said = submit(*learning, "worker.spot=true", "worker.backend=embedded")
     assert "1 x A10G on spot" in said.out and "first be tried on the worker" in said.err
@@ -159,7 +169,7 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
 
     # The first machine is too slow to finish.
     task = sky["task"]
-    sky.set(task=task.replace("envs:\n", "envs:\n  PAUSE: '0.1'\n"))
+    sky.set(task=task.replace("envs:\n", "envs:\n  STALLS: 'yes'\n"))
     with sky.boot(remote_project / ".first") as first:
         wait_until(lambda: flash("runs", "show", "run", "--json").json["checkpoints"], 400, 0.5)
         assert not run.checkpoint_steps()
@@ -171,7 +181,7 @@ def test_a_preempted_run_resumes_from_storage_and_ends_with_the_laptop_gone(
         assert second.wait() == 0, (remote_project / ".machines.log").read_text()
 
     summary = flash("runs", "show", "run", "--json").json
-    assert (summary["state"], steps_of(run)) == ("succeeded", list(range(1, 13)))
+    assert (summary["state"], steps_of(run)) == ("succeeded", list(range(1, 7)))
     assert [attempt["from_step"] > 0 for attempt in summary["attempts"]] == [False, True]
     files, place = s3fs.S3FileSystem(skip_instance_cache=True), summary["remote"]["storage"]
     for name in ("adapter/adapter_model.safetensors", "metrics.jsonl", "run.json"):

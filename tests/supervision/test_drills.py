@@ -3,13 +3,17 @@
 import json
 import subprocess
 
+from tests.forking import FORKING_PATH
 from tests.supervision.drills import FLASH, drill
 
 SLOW_REWARD = """
-import os, time
+import glob, os, time
 def reward(completion):
     print("calling the judge with", os.environ["JUDGE"])
-    time.sleep(0.03)
+    # Slow only while the cancel is on its way.
+    night = os.path.join(os.path.dirname(__file__), "runs/night")
+    if glob.glob(f"{night}/checkpoints/*") and "cancelled" not in open(f"{night}/run.json").read():
+        time.sleep(0.05)
     return sum(map(str.isalpha, completion))
 print("loaded", os.environ["JUDGE"])
 """
@@ -18,9 +22,10 @@ print("loaded", os.environ["JUDGE"])
 def test_a_detached_run_is_cancelled_and_resumed(project, flash, monkeypatch, capfd):
     (project / "environment.py").write_text(SLOW_REWARD)
     monkeypatch.setenv("JUDGE", "swordfish-123")
+    monkeypatch.setenv("PYTHONPATH", FORKING_PATH)
     words = [
         *("grpo", "output=runs/night", "train.steps=12", "train.save_every=3", "data.eval=null"),
-        "teacher.api_key_env=JUDGE",
+        *("teacher.api_key_env=JUDGE", "engine.agent_loop_workers=1"),
     ]
 
     run = drill(["cancel"], words, patience_seconds=120)

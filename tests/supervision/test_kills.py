@@ -18,6 +18,7 @@ from flash.runs.checkpoints import publish_adapter
 from flash.runs.directory import RunDirectory
 from tests import tiny
 from tests.conftest import train_here, untimed, wait_until
+from tests.forking import Forked
 from tests.supervision.drills import backend_of, is_alive
 
 STEPS = 14
@@ -69,7 +70,7 @@ def await_moment(run, chance):
 def start_and_kill(command, run, victim, chance):
     """Returns None if, on a busy machine, the run got to its end first."""
     shutil.rmtree(run.path, ignore_errors=True)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as started:
+    with Forked(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as started:
         owner = psutil.Process(started.pid)
         backend = wait_until(lambda: backend_of(owner))
         scratch = backend.cmdline()[-2].removesuffix("/job")
@@ -87,7 +88,9 @@ def start_and_kill(command, run, victim, chance):
     return (backend, f"{victim} {moment}, at step {at}") if at < STEPS else None
 
 
-def test_a_killed_run_resumes_to_the_same_adapter(project, flash, make_job, one_thread, seed):
+def test_a_killed_run_resumes_to_the_same_adapter(
+    project, flash, make_job, one_thread, request, seed
+):
     chance, algorithm = random.Random(seed), list(OWN)[seed % 3]
     victim = ("flash", "everything", "the backend")[(seed + seed // 3) % 3]
     tiny.save_model(project / "teacher", "qwen3", seed=1)
@@ -103,6 +106,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(project, flash, make_job, one_
 
     if victim != "the backend":
         assert flash("runs", "show", "killed", "--json").json["state"] == "failed"
+        request.getfixturevalue("backend_here")
         resumed = flash("runs", "resume", "killed")
         assert resumed.code == 0, resumed.err
     first, second = run.record()["attempts"]

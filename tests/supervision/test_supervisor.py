@@ -21,7 +21,9 @@ import os, signal, subprocess, sys, time
 from pathlib import Path
 from flash.training.child import run_supervised
 from flash.runs.directory import RunDirectory
+from flash.hardware import processes
 
+processes.GRACE_SECONDS = 1
 run = RunDirectory(Path(sys.argv[1]))
 
 def start_helpers():
@@ -39,9 +41,11 @@ run_supervised(lambda events: exec(sys.argv[2], globals() | {"events": events}),
 PARENT = """
 import sys
 from pathlib import Path
+from flash.hardware import processes
 from flash.runs.directory import RunDirectory
 from flash.supervision.supervisor import Launch, supervise
 
+processes.GRACE_SECONDS = 1
 run = RunDirectory(Path(sys.argv[1]))
 with run.create({}):
     supervise(Launch(sys.argv[2:]), run, print)
@@ -73,7 +77,8 @@ def survivors(run):
     return [pid for pid in map(int, (run.path / "pids").read_text().split()) if is_alive(pid)]
 
 
-def test_a_failure_shows_its_root_cause_and_leaves_nothing_running(run):
+def test_a_failure_shows_its_root_cause_and_leaves_nothing_running(run, monkeypatch):
+    monkeypatch.setattr("flash.hardware.processes.GRACE_SECONDS", 1)
     bystander = subprocess.Popen(["sleep", "100"])
     try:
         code = "start_helpers(); raise RuntimeError('outer') from MemoryError('CUDA out of memory')"

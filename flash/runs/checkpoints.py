@@ -8,7 +8,6 @@ import json
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from flash.errors import RunError, first_line
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.runs.directory import FORMAT, RunDirectory, atomic_folder, flush_to_disk
+from flash.runs.setup import read_object
 
 STATE_FILE = "state.json"
 _FORMAT_1_FILES = ("adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors")
@@ -37,7 +37,8 @@ def save_checkpoint(
 def prune(run: RunDirectory, keep: int, best: int | None) -> None:
     """Keeps the newest `keep` and the best, or with 0 all that were not saved only as the best."""
     steps = run.checkpoint_steps()
-    regular = [step for step in steps if not _is_only_as_best(run.checkpoint(step))]
+    states = {step: read_object(run, f"checkpoints/step-{step}/{STATE_FILE}") for step in steps}
+    regular = [step for step in steps if not states[step].get("only_as_best")]
     for step in set(steps[:-1]) - {*regular[-keep:], best}:
         # Renamed first, so that a kill leaves no half of a checkpoint under its name.
         folder = run.checkpoint(step)
@@ -94,12 +95,6 @@ def checksum(path: Path) -> int:
         while block := file.read(1 << 20):
             value = zlib.crc32(block, value)
     return value
-
-
-def _is_only_as_best(folder: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return bool(json.loads((folder / STATE_FILE).read_bytes())["only_as_best"])
-    return False
 
 
 def publish_adapter(run: RunDirectory, step: int) -> None:

@@ -50,6 +50,7 @@ class RunDirectory:
     events_file = _RunPath("logs/events.jsonl")
     log_file = _RunPath("logs/train.log")
     heartbeat_file = _RunPath("logs/.heartbeat")
+    stacks_folder = _RunPath("logs/.stacks")
     lock_file = _RunPath(".lock")
     stop_file = _RunPath(".stop")
     _reserve_file = _RunPath(".reserve")

@@ -4,7 +4,6 @@ import faulthandler
 import os
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 from flash.runs.directory import RunDirectory
 
@@ -14,9 +13,5 @@ DUMP_SIGNAL = signal.SIGUSR2
 def register_stack_dump(run: RunDirectory) -> None:
     """Lets the supervisor ask this process for its stacks, even while native code holds the GIL."""
     with suppress(OSError):
-        stacks_folder(run).mkdir(exist_ok=True)
-        faulthandler.register(DUMP_SIGNAL, (stacks_folder(run) / str(os.getpid())).open("w"))
-
-
-def stacks_folder(run: RunDirectory) -> Path:
-    return run.log_file.with_name(".stacks")
+        run.stacks_folder.mkdir(exist_ok=True)
+        faulthandler.register(DUMP_SIGNAL, (run.stacks_folder / str(os.getpid())).open("w"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from flash.runs.directory import RunDirectory
-from flash.runs.stacks import DUMP_SIGNAL, stacks_folder
+from flash.runs.stacks import DUMP_SIGNAL
 
 ANSWER_SECONDS = 2
 SPY_SECONDS = 10
@@ -23,13 +23,13 @@ def collect_stacks(run: RunDirectory, processes: list[psutil.Process]) -> str:
 
 
 def clear_stack_dumps(run: RunDirectory) -> None:
-    shutil.rmtree(stacks_folder(run), ignore_errors=True)
+    shutil.rmtree(run.stacks_folder, ignore_errors=True)
 
 
 def _stacks_of(run: RunDirectory, process: psutil.Process) -> str:
     try:
         heading = f"== process {process.pid}, {process.name()}, {process.status()}"
-        dump_file = stacks_folder(run) / str(process.pid)
+        dump_file = run.stacks_folder / str(process.pid)
         stacks = (_ask(process, dump_file) if dump_file.exists() else "") or _spy(process)
     except (psutil.Error, OSError):
         return f"== process {process.pid} has ended\n"

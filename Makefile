@@ -22,7 +22,7 @@ quickstart: install
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
 # Three workers fill two cores, since many tests wait for other processes.
-test: install .venv/.dev .venv/sky $(VLLM)
+test: install .venv/.dev .venv/sky .venv/trl/.installed $(VLLM)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 gpu-test: install .venv/.dev
@@ -53,6 +53,11 @@ $(BIN)/uv:
 .venv/sky: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@/bin/python skypilot==0.14.1
+
+# For tests/published_templates.py, which reads only the wheel's chat templates.
+.venv/trl/.installed: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps trl==1.20.0
+	touch $@
 
 # For tests/engines/test_vllm.py. It is kept apart, so that other tests see a machine without vLLM.
 .venv/vllm/.installed: requirements/gpu.txt Makefile | $(BIN)/uv

@@ -217,6 +217,7 @@ NAMES = {
         "Algorithm": "flash._compat.retired",
         "ALGORITHM_DEFAULTS": "flash._compat.retired",
     },
+    "flash.data.turns": {"read_tools": "flash.data.tool_use"},
     "flash.environments.built_in.base": {"library": "flash.environments.built_in"},
     "flash.environments.episodes.limits": {
         "Overdue": "flash.environments.episodes.limits:TimedOut"

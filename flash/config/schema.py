@@ -35,6 +35,9 @@ class DataConfig(Section):
     `{prompt: instruction, completion: instances.0.output}`."""
     prompt_column: Text | None = None
     """The column with the prompt. Unset: it is found by its name, such as `question`."""
+    ignore_columns: Texts = []
+    """Columns that are [left out on purpose](data.md#columns-that-are-left-out), such as a
+    `context` that only the reward reads, or a `label` that does not judge the answer."""
     system_prompt: Text | None = None
     """Put before every conversation that has no system message of its own."""
     chat_template_kwargs: dict[str, JsonValue] = {}

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flash.config.schema import DataConfig
-from flash.data.cells import is_empty, unpacked
+from flash.data.cells import as_text, is_empty, unpacked
 from flash.data.columns import check_mapping, has_field, list_fields, plain_name, with_mapped
+from flash.data.flags import LABEL_COLUMNS, as_number
 from flash.data.image_sources import IMAGE_COLUMNS, looks_like_images
 from flash.data.rows import Row
 from flash.data.turns import holds_turns, is_assistants
@@ -15,7 +16,8 @@ from flash.errors import InputError, suggest
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", *CONVERSATION_COLUMNS, "instruction", "question", "input", "problem")
 COMPLETION_COLUMNS = ("completion", "response", "output", "answer", "solution", "target")
-KNOWN_COLUMNS = (*PROMPT_COLUMNS, *COMPLETION_COLUMNS, "text")
+CHOSEN_COLUMNS = ("chosen", "chosen_response", "chosen_messages")
+KNOWN_COLUMNS = (*PROMPT_COLUMNS, *COMPLETION_COLUMNS, *CHOSEN_COLUMNS, "text")
 _USUAL_COMPLETION = {
     "prompt": "completion",
     "instruction": "output",
@@ -40,10 +42,22 @@ class Format:
     """The column with images, if the first rows have any."""
     unread_images: str | None = None
     """Otherwise, a column that seems to hold images under another name."""
+    label: str | None = None
+    """The column that says whether a row's answer is a good one, as in KTO's data."""
+    has_message_answers: bool = False
+    """Whether completions are lists of messages, so that an empty list is no answer."""
+    is_named: bool = False
+    """Whether the config names the prompt's column."""
+    claimed: frozenset[str] = field(default=frozenset(), compare=False)
+    """The filled columns that are read, or that `data.columns` reads from."""
 
     @property
     def is_plain_text(self) -> bool:
         return self.name == "plain text"
+
+    @property
+    def is_preference(self) -> bool:
+        return self.name == "preference pairs"
 
     @property
     def columns(self) -> list[str]:
@@ -63,10 +77,16 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
         if not is_empty(value)
     }
     filled = [name for name, value in sample.items() if value is not None]
-    prompt = _prompt_column(rows[0], list(sample), filled, config, needs_completion)
+    prompt = _prompt_column(rows[0], sample, filled, config, needs_completion)
     turns = unpacked(sample[prompt])
-    is_whole = prompt in CONVERSATION_COLUMNS or (holds_turns(turns) and is_assistants(turns[-1]))
+    is_answered = holds_turns(turns) and is_assistants(turns[-1])
+    is_whole = prompt in CONVERSATION_COLUMNS or is_answered
     completion = _completion_column(rows[0], prompt, filled, mapping, needs_completion, is_whole)
+    if needs_completion and not completion and not is_answered:
+        # An empty list is an answer too, where no column holds any other.
+        lists = {n for row in rows for n, v in row.values.items() if isinstance(v, list | dict)}
+        completion = _first(CHOSEN_COLUMNS, filled)
+        completion = completion or _first(COMPLETION_COLUMNS * (not is_whole), lists)
     joined = None
     if "input" in mapping and prompt != "input":
         joined = "input"
@@ -76,6 +96,8 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
     if has_field(rows[0], _VERL_ANSWER):
         name = "verl"
         mapping |= {key: _VERL_ANSWER for key in ("answer", "ground_truth") if key not in sample}
+    elif completion in CHOSEN_COLUMNS or (prompt in CHOSEN_COLUMNS and not config.prompt_column):
+        name = "preference pairs"
     elif holds_turns(turns) and not (completion and needs_completion):
         name = "OpenAI messages" if "role" in turns[0] else "ShareGPT"
     elif prompt == "text" and not completion:
@@ -95,7 +117,35 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
             "Name the answer's with data.columns.completion=NAME."
         )
     completion = completion if needs_completion else None
-    return Format(name, prompt, joined, completion, mapping, *_image_columns(sample, config))
+    sources = (plain_name(path.partition(".")[0]) for path in mapping.values())
+    claimed = frozenset({prompt, joined, completion, *sources}.intersection(filled))
+    labels = set(filled) - claimed - set(map(plain_name, config.ignore_columns))
+    return Format(
+        *(name, prompt, joined, completion, mapping, *_image_columns(sample, config)),
+        label=_label_column(rows, labels, completion or prompt) if needs_completion else None,
+        has_message_answers=holds_turns(unpacked(sample.get(completion or ""))),
+        is_named=bool(config.prompt_column) or prompt in config.columns,
+        claimed=claimed,
+    )
+
+
+def _label_column(rows: list[Row], names: set[str], answer: str) -> str | None:
+    """Labels that are classes have other values than true and false, or one answer each."""
+    if (name := _first(LABEL_COLUMNS, names)) is None:
+        return None
+    labelled = [row.values for row in rows if not is_empty(row.values.get(name))]
+    if any(as_number(values[name]) not in (0, 1) for values in labelled):
+        return None
+    if name == "label" and not is_verdict(name, labelled[0][name]):
+        pairs = {(as_text(values[name]), as_text(values.get(answer))) for values in labelled}
+        if len(pairs) == len({label for label, _ in pairs}) < len(labelled):
+            return None
+    return name
+
+
+def is_verdict(column: str, label: Any) -> bool:
+    """A `label` of 0 or 1 may as well be a class."""
+    return column != "label" or str(label).strip().lower() in ("true", "false")
 
 
 def _image_columns(sample: dict[str, Any], config: DataConfig) -> tuple[str | None, str | None]:
@@ -109,8 +159,9 @@ def _image_columns(sample: dict[str, Any], config: DataConfig) -> tuple[str | No
 
 
 def _prompt_column(
-    row: Row, names: list[str], filled: list[str], config: DataConfig, needs_completion: bool
+    row: Row, sample: dict[str, Any], filled: list[str], config: DataConfig, needs_completion: bool
 ) -> str:
+    names = list(sample)
     if named := config.prompt_column:
         if found := _first((named, plain_name(named)), names):
             return found
@@ -119,6 +170,8 @@ def _prompt_column(
     # Beside a conversation, `prompt` repeats its first turn: enough to sample from, not to imitate.
     order = [*CONVERSATION_COLUMNS * needs_completion, *PROMPT_COLUMNS, "text"]
     mapped = [name for name in config.columns if name != "input"]
+    # A preference pair may hold its prompt only as the start of each conversation.
+    order += [name for name in CHOSEN_COLUMNS if holds_turns(unpacked(sample.get(name)))]
     if found := _first(order, mapped) or _first(order, filled) or _first(order, names):
         return found
     raise InputError(

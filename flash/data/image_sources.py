@@ -14,7 +14,7 @@ from flash.data.image_files import BrokenImage
 IMAGE_COLUMNS = ("images", "image")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 # In order: a dataset's image has bytes, and beside them a path that may lead nowhere.
-_HOLDERS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path")
+_HOLDERS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path", "value")
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[pgb]m|heic|svg)\Z", re.I)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{24}")

@@ -29,6 +29,7 @@ class Measures:
     """More than one only where a pattern matched files that differ."""
     too_long: Tally = field(default_factory=Tally)
     unanswered: Tally = field(default_factory=Tally)
+    labelled_bad: Tally = field(default_factory=Tally)
     truncated: Tally = field(default_factory=Tally)
     empty_rows: int = 0
     rows: int = 0
@@ -48,7 +49,7 @@ class Measures:
 
     @property
     def dropped(self) -> int:
-        return self.too_long.rows + self.unanswered.rows
+        return self.too_long.rows + self.unanswered.rows + self.labelled_bad.rows
 
     @property
     def format(self) -> str:

@@ -27,13 +27,20 @@ def losses(measures: Measures, config: RunConfig, has_images: bool = False) -> l
         return f"{key}={tally.longest} keeps them {how}.{smaller}"
 
     too_long, unanswered, cut = measures.too_long, measures.unanswered, measures.truncated
+    label = next((found.label for found in measures.formats if found.label), None)
     notices = (
         (too_long, "Dropped", why, keeps(too_long, "all")),
         (
             unanswered,
             "Dropped",
             "which have no answer to train on",
-            "Give each an assistant turn or a completion that is not empty.",
+            "Give each an assistant turn or a completion that is not empty or switched off.",
+        ),
+        (
+            measures.labelled_bad,
+            "Dropped",
+            f"whose '{label}' is false, which marks a bad answer",
+            f"If it means something else, data.ignore_columns={label} keeps them.",
         ),
         (
             cut,

@@ -104,7 +104,8 @@ class _Preparer:
         losses = notices.losses(measures, self._config, self.has_images)
         if not measures.rows:
             raise InputError("\n".join(losses) or f"{source}: has no rows.")
-        self.warnings += log.warnings + losses + notices.repeats(seen.repeats(), examples)
+        self.warnings += log.warnings + log.counted + losses
+        self.warnings += notices.repeats(seen.repeats(), examples)
         return Split(examples, measures), seen
 
     def _conversations(self, source: str, held_out: bool, log: ReadLog) -> Iterator[Conversation]:
@@ -116,7 +117,9 @@ class _Preparer:
             return
         files = read_source(source, data, data.eval_split if held_out else data.split, log)
         for rows, folder in zip(files, source_folders(source), strict=True):
-            yield from read_conversations(rows, data, self._is_sft, folder)
+            yield from read_conversations(
+                rows, data, self._is_sft, folder, log, self._rows_hold_state
+            )
 
     def _examples(
         self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints
@@ -154,6 +157,9 @@ class _Preparer:
         self, conversation: Conversation, encoded: Encoded, measures: Measures
     ) -> Example | None:
         place, is_long = conversation.row.place, _length(encoded) > self._limit
+        if conversation.is_labelled_bad:
+            measures.labelled_bad.add(place)
+            return None
         within = ((max(start, 1), min(end, self._limit)) for start, end in encoded.trained)
         trained = [(start, end) for start, end in within if start < end]
         if not trained:

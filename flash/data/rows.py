@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from flash.errors import InputError
+from flash.errors import InputError, count
 
 MAX_ROW_SIZE = 16 << 20
 """In characters: about four million tokens."""
@@ -22,14 +22,6 @@ class Row:
 
 
 @dataclass
-class ReadLog:
-    """What the readers passed over, or had to assume."""
-
-    empty_rows: int = 0
-    warnings: list[str] = field(default_factory=list)
-
-
-@dataclass
 class Tally:
     """The rows to which one thing happened."""
 
@@ -42,6 +34,26 @@ class Tally:
         self.rows += 1
         self.first = self.first or place
         self.longest = max(self.longest, tokens)
+
+
+@dataclass
+class ReadLog:
+    """What the readers passed over, or had to assume."""
+
+    empty_rows: int = 0
+    warnings: list[str] = field(default_factory=list)
+    notes: dict[str, Tally] = field(default_factory=dict)
+
+    def note(self, sentence: str, place: str) -> None:
+        """Counts a row for a warning, which has `{rows}` and `{first}` to be filled in."""
+        self.notes.setdefault(sentence, Tally()).add(place)
+
+    @property
+    def counted(self) -> list[str]:
+        return [
+            sentence.format(rows=count(tally.rows, "row"), first=tally.first)
+            for sentence, tally in self.notes.items()
+        ]
 
 
 class _Sized(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from flash.data.readers.decoding import whole_lines
 from flash.data.readers.tables import HEADER_WITHIN, Record, count_expected, find_header, table_rows
@@ -17,6 +18,22 @@ SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
 _EXCEL_HINT = re.compile(r'"?sep=([^\w"\n])"?[,;\t]*\s*', re.IGNORECASE)
 _QUOTING = 'Put the whole cell in double quotes, and write each quote inside it as "".'
+_READ_APART = (
+    "A quote would have joined several lines into one cell in {rows} (first: {first}). Each line "
+    "has all its cells, so each was read as a row, with its quotes. If a cell does span lines, "
+    "save the file as CSV."
+)
+_READ_AS_ONE = (
+    "Quotes join lines that each look like a whole row into one cell in {rows} (first: {first}). "
+    f"If they should be rows, the quotes are part of their text. {_QUOTING}"
+)
+
+
+class _Dialect(NamedTuple):
+    separator: str
+    is_spaced: bool
+    """Whether a space follows the separator as a rule."""
+    width: int
 
 
 def delimited_rows(
@@ -28,8 +45,7 @@ def delimited_rows(
     separators = usual + SEPARATORS
     if sample and (hint := _EXCEL_HINT.fullmatch(sample[0])):
         sample[0], separators = "\n", hint[1]
-    separator, is_spaced = _dialect(sample, separators, expected)
-    records = _records(chain(sample, lines), path, separator, is_spaced)
+    records = _records(chain(sample, lines), path, _dialect(sample, separators, expected), log)
     yield from table_rows(records, expected, log)
 
 
@@ -55,8 +71,8 @@ def _sample(lines: Iterator[str]) -> list[str]:
     return sample
 
 
-def _dialect(sample: list[str], separators: str, expected: Set[str]) -> tuple[str, bool]:
-    """The separator that gives the best header, and whether a space follows it as a rule."""
+def _dialect(sample: list[str], separators: str, expected: Set[str]) -> _Dialect:
+    """By the separator that gives the best header."""
 
     def table(separator: str, is_spaced: bool) -> list[Record]:
         top: list[Record] = []
@@ -74,12 +90,13 @@ def _dialect(sample: list[str], separators: str, expected: Set[str]) -> tuple[st
     best = max(separators, key=merit)
     rows = table(best, False)
     if len(rows[0].cells) <= 1:
-        return _NO_SEPARATOR, False
+        return _Dialect(_NO_SEPARATOR, False, 1)
     spaced = [row.cells[1].startswith(" ") for row in rows if row.cells[1:]]
-    return best, spaced[0] and 2 * sum(spaced[1:]) >= len(spaced) - 1
+    return _Dialect(best, spaced[0] and 2 * sum(spaced[1:]) >= len(spaced) - 1, len(rows[0].cells))
 
 
-def _records(lines: Iterator[str], path: Path, separator: str, is_spaced: bool) -> Iterator[Record]:
+def _records(lines: Iterator[str], path: Path, dialect: _Dialect, log: ReadLog) -> Iterator[Record]:
+    separator, is_spaced, _ = dialect
     taken: list[str] = []
     number = 1
 
@@ -105,6 +122,26 @@ def _records(lines: Iterator[str], path: Path, separator: str, is_spaced: bool) 
                 cause = "is not closed where its cell ends" if is_open else "closes inside a cell"
                 raise InputError(f"{path}:{number}: a quote {cause}. {_QUOTING}") from None
             cells = taken[0].removesuffix("\n").split(separator)
-        yield Record(f"{path}:{number}", cells)
+        place = f"{path}:{number}"
+        are_rows = len(taken) > 1 and _look_like_rows(taken, dialect)
+        if are_rows:
+            log.note(_READ_APART if separator == "\t" else _READ_AS_ONE, place)
+        if are_rows and separator == "\t":
+            for own, line in enumerate(taken, number):
+                yield Record(f"{path}:{own}", line.removesuffix("\n").split(separator))
+        else:
+            yield Record(place, cells)
         number += len(taken)
         taken.clear()
+
+
+def _look_like_rows(lines: list[str], dialect: _Dialect) -> bool:
+    """Whether two stray quotes may have joined them, as in '"Open' and, further down, '12"'."""
+    separator, is_spaced, width = dialect
+    # A writer that quotes doubles the quotes in a cell, and prose has a space after its commas.
+    signs = ['""'] if separator == "\t" or is_spaced else ['""', f"{separator} "]
+    if width < 2 or any(sign in line for sign in signs for line in lines):
+        return False
+    rows = [line.split(separator) for line in lines if line.strip()]
+    # Code that is indented with tabs has no first cell.
+    return all(len(cells) == width and cells[0].strip() for cells in rows)

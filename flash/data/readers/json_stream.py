@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from flash.data.cells import read_float
 from flash.data.rows import MAX_ROW_SIZE
 from flash.errors import InputError
 
@@ -28,7 +29,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict, so that a raw tab inside a string is read as a tab.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=read_float, strict=False)
 
 
 def decode(text: str, start: int) -> tuple[Any, int]:

@@ -23,6 +23,8 @@ def _matches(part: ExactMatchPart, completion: str, answer: Any) -> bool | None:
     accepted = {plain(as_text(each)) for each in listed if not is_empty(each)}
     if not accepted:
         return None
+    # Of the number 1.50, both that spelling and 1.5 are right.
+    accepted |= {str(each) for each in listed if isinstance(each, float) and not is_empty(each)}
     if part.extract:
         found = list(re.finditer(part.extract, completion, re.DOTALL))
         completion = (found[-1][1 if found[-1].re.groups else 0] or "") if found else ""

@@ -27,9 +27,11 @@ def _is_equivalent(completion: str, answer: Any) -> bool | None:
 
     if is_empty(answer):
         return None
+    # A number counts by its value, however its file spelt it.
+    text = str(answer) if isinstance(answer, float) else as_text(answer)
     try:
         with formulas_only():
-            if not (expected := _expected(as_text(answer))):
+            if not (expected := _expected(text)):
                 return None
             found = parse(completion, parsing_timeout=SECONDS, raise_on_error=True)
             return any(_agree(*pair) for pair in product(expected, found))

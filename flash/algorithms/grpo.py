@@ -138,6 +138,12 @@ def _rules(config: RunConfig) -> list[Rule]:
             "Raise it, or remove it.",
         ),
         (
+            rollout.min_p == 1,
+            "rollout.min_p",
+            "with rollout.min_p=1 a group's completions are all the same, so nothing is learnt. "
+            "Lower it; 0.05 is usual.",
+        ),
+        (
             config.grpo.updates_per_step > rollout.prompts_per_step,
             "grpo.updates_per_step",
             f"{rollout.prompts_per_step} prompts cannot fill {config.grpo.updates_per_step} "

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from flash.config.algorithms import AlgorithmSpec, algorithm_spec
 from flash.config.documents import parse_value, read_document
 from flash.config.fields import Text
-from flash.config.messages import explain
+from flash.config.messages import counterpart, explain
 from flash.config.origins import COMMAND_LINE, Origins
 from flash.config.paths import resolve_paths
 from flash.config.revisions import revised_models
@@ -148,6 +148,7 @@ def _assign(values: dict[str, Any], key: str, value: Any, origins: Origins, sour
             values[section] = {}
         values = values[section]
         if not isinstance(values, dict):
-            raise InputError(f"{source}: cannot set '{key}', because '{section}' holds a value.")
+            problem = f"{source}: cannot set '{key}', because '{section}' holds a value."
+            raise InputError(f"{problem} {counterpart(key) or ''}".rstrip())
     values[name] = value
     origins.on_top[key] = source

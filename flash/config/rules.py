@@ -138,6 +138,12 @@ def _common_rules(config: RunConfig) -> list[Rule]:
             "data.eval already names the held-out rows. Remove one of them.",
         ),
         (
+            bool(config.train.warmup_steps and config.train.warmup_ratio),
+            "train.warmup_ratio",
+            "train.warmup_steps and train.warmup_ratio both give the warm-up's length. "
+            "Remove one of them, or set it to 0.",
+        ),
+        (
             config.train.early_stop_patience is not None
             and not (config.data.eval or config.data.eval_fraction),
             "train.early_stop_patience",

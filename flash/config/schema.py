@@ -77,6 +77,8 @@ class TrainConfig(Section):
     """How the learning rate falls after the warm-up."""
     warmup_steps: Int = Field(0, ge=0)
     """Steps over which the learning rate climbs to its peak."""
+    warmup_ratio: Float | None = Field(None, ge=0, le=1)
+    """In place of `warmup_steps`, warm up for this share of the run's steps, rounded up."""
     weight_decay: Float = Field(0.0, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: Float = Field(1.0, gt=0)
@@ -126,6 +128,8 @@ class RolloutConfig(Section):
     """Sample from the likeliest tokens that together have this probability."""
     top_k: Int | None = Field(None, ge=1)
     """Sample from this many of the likeliest tokens."""
+    min_p: Float = Field(0.0, ge=0, le=1)
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
     stop: Texts = []
     """A completion ends with the first of these strings, which stays in its text unless it is a
     special token."""

@@ -21,6 +21,7 @@ class Sampling:
     end_tokens: list[int]
     seed: int = 0
     """All the randomness of one call to a sampler, which therefore keeps no state. Under 2**31."""
+    min_p: float = 0.0
 
     @classmethod
     def of(cls, rollout: RolloutConfig, end_tokens: list[int]) -> "Sampling":
@@ -31,6 +32,7 @@ class Sampling:
             rollout.top_k,
             rollout.stop,
             end_tokens,
+            min_p=rollout.min_p,
         )
 
     def reseeded(self, *occasion: int | str) -> "Sampling":
@@ -42,7 +44,7 @@ class Sampling:
 class Generated:
     tokens: list[int]
     logprobs: list[float]
-    """Under the sampler's weights, before temperature, top-k and top-p."""
+    """Under the sampler's weights, before temperature, min-p, top-k and top-p."""
 
 
 Finished = Callable[[int, Generated], None]

@@ -29,7 +29,8 @@ MODEL_KEYS = (
 SERVING_KEYS = (
     *MODEL_KEYS,
     "data.image_processor_kwargs",
-    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.stop", "worker", "engine"),
+    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
+    *("rollout.stop", "worker", "engine"),
 )
 _OF_THE_TRAINING_MACHINE = ("worker", "engine", "verl_overrides")
 

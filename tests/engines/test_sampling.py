@@ -49,6 +49,9 @@ def test_batched_cached_sampling_agrees_with_whole_forward_passes(make_job, proj
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.3}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 16 / 25, 0, 9 / 25]),
+        ({"min_p": 0.3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
     ],
 )
 def test_tokens_are_drawn_as_defined(changes, shares):

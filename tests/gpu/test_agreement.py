@@ -35,7 +35,8 @@ RUNS = {
     "plain": (),
     "sleep": (*BRIEF, "engine.engine_mode=sleep", "engine.offload_trainer=true"),
     "unmerged": (*BRIEF, "engine.merge_adapter=false", "rollout.stop=[answer]"),
-    "older_runner": (*BRIEF, "rollout.top_k=50"),
+    "older_runner": (*BRIEF, "rollout.top_k=50", "rollout.min_p=0.01"),
+    "min_p": (*BRIEF, "rollout.min_p=0.05"),
     "ray": (*BRIEF, "engine.single_process=false"),
     "fp8": (*BRIEF, "engine.kv_cache_dtype=fp8"),
 }

@@ -107,14 +107,15 @@ def test_a_prompt_that_never_completes_is_masked_and_counted(
         return [Generated([], []) if prompt == prompts[0] else output for prompt, output in outputs]
 
     monkeypatch.setattr(EmbeddedBackend, "generate", lossy)
-    words = ("rollout.top_k=50", "rollout.top_p=0.9", f"teacher.model={tiny_model}")
+    words = ("rollout.top_k=50", "rollout.top_p=0.9", "rollout.min_p=0.01")
+    words += (f"teacher.model={tiny_model}",)
     job = make_job(*words, algorithm=algorithm)
     for line in train_here(job):
         counts = [line[f"rollouts_{name}"] for name in ("requested", "retried", "missing")]
         assert (counts, line["completions"]) == ([16, 8, 4], 12) and line["grad_norm"] > 0
     assert "rollouts_missing" in str(Follower(job.run.events_file).read())
     # Steps, retries and evaluations share one definition, and each has a seed of its own.
-    assert {(s.top_k, s.top_p, s.max_tokens) for s in seen} == {(50, 0.9, 8)}
+    assert {(s.top_k, s.top_p, s.min_p, s.max_tokens) for s in seen} == {(50, 0.9, 0.01, 8)}
     assert len({s.seed for s in seen}) == len(seen) == 4 * 3
 
 

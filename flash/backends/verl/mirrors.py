@@ -50,7 +50,8 @@ def _learner_mirrors(model: str, optim: str) -> dict[str, Mirror]:
         f"{model}.enable_gradient_checkpointing": Mirror("engine.gradient_checkpointing"),
         f"{model}.use_remove_padding": Mirror("engine.packing"),
         f"{optim}.lr": _sent("train.learning_rate"),
-        f"{optim}.lr_warmup_steps": Mirror("train.warmup_steps"),
+        f"{optim}.lr_warmup_steps": Mirror("train.warmup_steps", {0: -1}),
+        f"{optim}.lr_warmup_steps_ratio": Mirror("train.warmup_ratio"),
         f"{optim}.weight_decay": _sent("train.weight_decay"),
         f"{optim}.clip_grad": Mirror("train.max_grad_norm"),
     }

@@ -1,6 +1,7 @@
 """Batched sampling with a KV cache."""
 
 from collections.abc import Iterator, Sequence
+from math import log
 from typing import Any
 
 import numpy as np
@@ -124,10 +125,13 @@ class TorchSampler:
 
 
 def pick_tokens(logits_RV: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
-    """Temperature, then top-k, then top-p: the order vLLM uses."""
+    """Temperature, then min-p, top-k and top-p: the order vLLM uses."""
     if sampling.temperature == 0:
         return logits_RV.argmax(-1)
     logits_RV = logits_RV / sampling.temperature
+    if sampling.min_p:
+        floor_R1 = logits_RV.amax(-1, keepdim=True) + log(sampling.min_p)
+        logits_RV = logits_RV.masked_fill(logits_RV < floor_R1, -torch.inf)
     if sampling.top_k is None and sampling.top_p == 1:
         return _draw(logits_RV.softmax(-1), random)
     logits_RK, tokens_RK = logits_RV.topk(min(sampling.top_k or 1 << 31, logits_RV.shape[-1]))

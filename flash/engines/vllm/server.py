@@ -29,6 +29,7 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k or 0,
+        min_p=sampling.min_p,
         stop=sampling.stop,
         stop_token_ids=sampling.end_tokens,
         detokenize=bool(sampling.stop),

@@ -59,6 +59,11 @@ def test_a_merged_adapter_is_sampled_in_strides_by_the_patched_model(trained, mo
 
     greedy = Sampling(6, 0.0, 1.0, None, [], [])
     (whole,) = backend.generate([[5, 6, 7]], greedy)
+    # This leaves only the likeliest token, at every place in a stride.
+    stride.reset_mock()
+    hot = replace(greedy, temperature=1.0)
+    assert backend.generate([[5, 6, 7]], replace(hot, min_p=1.0))[0].tokens == whole.tokens
+    assert stride.called and backend.generate([[5, 6, 7]], hot)[0].tokens != whole.tokens
     backend._server.set_stride(1)
     stream = backend.stream()
     name = stream.submit([5, 6, 7], replace(greedy, max_tokens=8), ())

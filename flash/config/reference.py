@@ -21,7 +21,8 @@ flash train grpo flash.yaml train.steps=50 rollout.stop='["</answer>"]'
 
 Paths in a file are relative to that file, and paths on the command line to the current folder.
 `key=null` unsets an optional key. Unknown keys, duplicate keys, wrong types, missing files and
-impossible combinations are refused with exit code 2, before any weights load.
+impossible combinations are refused with exit code 2, before any weights load. For a common key of
+TRL, Axolotl or verl, such as `max_steps` or `num_generations`, the message names Flash's own.
 
 An editor can [check and complete](editors.md) a config as you type.
 """

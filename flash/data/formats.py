@@ -118,7 +118,7 @@ def recognise(rows: list[Row], config: DataConfig, needs_completion: bool) -> Fo
         )
     completion = completion if needs_completion else None
     sources = (plain_name(path.partition(".")[0]) for path in mapping.values())
-    claimed = frozenset({prompt, joined, completion, *sources}.intersection(filled))
+    claimed = frozenset(filled) & {prompt, joined, completion, *sources}
     labels = set(filled) - claimed - set(map(plain_name, config.ignore_columns))
     return Format(
         *(name, prompt, joined, completion, mapping, *_image_columns(sample, config)),

@@ -42,6 +42,8 @@ class Measures:
     rows_checksum: int = 0
     tokens_checksum: int = 0
     """Both are of the whole source, in order. A resume compares them."""
+    has_corrected_rows: bool = False
+    """Whether it keeps or drops rows that releases without `data.ignore_columns` would not."""
     images: int = 0
     most_images: int = 0
     """In one row."""

@@ -101,6 +101,7 @@ class _Preparer:
         path = self._scratch / ("eval" if held_out else "train")
         examples = ExampleStore.write(path, self._examples(conversations, measures, seen))
         measures.empty_rows = log.empty_rows
+        measures.has_corrected_rows |= log.has_split_lines
         losses = notices.losses(measures, self._config, self.has_images)
         if not measures.rows:
             raise InputError("\n".join(losses) or f"{source}: has no rows.")
@@ -134,7 +135,9 @@ class _Preparer:
                 for conversation, encoded, images in zip(batch, encode(batch), shown, strict=True):
                     if images:
                         encoded, self.has_images = with_images(conversation, encoded, images), True
-                    if example := fit(conversation, encoded, measures):
+                    example = fit(conversation, encoded, measures)
+                    measures.has_corrected_rows |= _is_corrected(conversation, example is not None)
+                    if example:
                         measures.add(example)
                         measures.add_to_checksums(conversation.row.values, example)
                         seen.add(conversation, self._config.data.system_prompt, images)
@@ -171,6 +174,15 @@ class _Preparer:
             measures.truncated.add(place, _length(encoded))
             tokens, images = _cut(encoded, self._limit)
         return Example(place, {}, [], tokens, trained, conversation.tools, images)
+
+
+def _is_corrected(conversation: Conversation, is_kept: bool) -> bool:
+    """Whether the row has what earlier releases misread, in a way that can decide its fate."""
+    messages = conversation.messages
+    if is_kept:
+        return messages[-1]["role"] == "assistant" and messages[-1]["content"] in ("[]", "{}")
+    is_off = any(message.get("weight") == 0 for message in messages)
+    return is_off or conversation.is_labelled_bad or bool(conversation.tools)
 
 
 def _cut(encoded: Encoded, limit: int) -> tuple[list[int], tuple[Image, ...]]:

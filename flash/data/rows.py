@@ -43,6 +43,8 @@ class ReadLog:
     empty_rows: int = 0
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, Tally] = field(default_factory=dict)
+    has_split_lines: bool = False
+    """Whether lines were read apart that quotes would have joined."""
 
     def note(self, sentence: str, place: str) -> None:
         """Counts a row for a warning, which has `{rows}` and `{first}` to be filled in."""

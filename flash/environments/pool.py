@@ -1,17 +1,21 @@
 """Runs the user's reward in worker processes, so that a hang or a crash costs one sample."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from queue import SimpleQueue
 
-from flash.config.reward import RewardSpec
+from flash.config.reward import RewardSpec, parts_of
+from flash.config.reward_parts import FunctionPart
+from flash.data.formats import COMPLETION_COLUMNS
 from flash.data.store import Example
 from flash.environments.process import UserCodeProcess, end_all
 from flash.environments.scores import Completion, Progress, Score
 from flash.environments.styles import PROVIDED_ARGUMENTS
 from flash.errors import InputError, suggest
+
+_VERL_COLUMNS = ("data_source", "ground_truth")
 
 
 class RewardPool(AbstractContextManager["RewardPool"]):
@@ -47,6 +51,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     def check_columns(self, columns: Mapping[str, str | None]) -> None:
         """Refuses a reward that does not load, or names an argument that some row lacks."""
         required = self._processes[0].wait_until_loaded()["columns"]
+        if lacking := [name for name in _VERL_COLUMNS if name in required and name not in columns]:
+            raise InputError(f"{self._spec}: {_without_verls(lacking, columns, self._spec)}")
         check_columns(str(self._spec), "the reward", required, columns)
 
     def score(self, items: Sequence[tuple[Example, str | Completion]]) -> list[Score]:
@@ -90,6 +96,20 @@ def _ask(process: UserCodeProcess, request: object, timeout: float) -> list[Scor
         return f"The reward ended its process (exit code {process.kill()})."
 
 
+def _without_verls(lacking: list[str], columns: Collection[str], spec: str | RewardSpec) -> str:
+    parts = parts_of(spec if isinstance(spec, str) else spec.environment)
+    own = [name for name, part in parts.items() if isinstance(part, FunctionPart)]
+    answer = next((name for name in (*COMPLETION_COLUMNS, "label") if name in columns), "COLUMN")
+    fixes = {
+        "data_source": "data.columns.data_source=COLUMN, or for one name on every row "
+        f"environment.{own[0] if len(own) == 1 else 'PART'}.kwargs.data_source=NAME",
+        "ground_truth": f"data.columns.ground_truth={answer}",
+    }
+    names = " and ".join(f"'{name}'" for name in lacking)
+    lines = "".join(f"\n  Set {fixes[name]}." for name in lacking)
+    return f"the reward takes {names}, which the data lacks. It has: {', '.join(columns)}.{lines}"
+
+
 def check_columns(
     source: str, taker: str, required: Iterable[str], columns: Mapping[str, str | None]
 ) -> None:
@@ -99,7 +119,8 @@ def check_columns(
             known = [*PROVIDED_ARGUMENTS, *columns]
             advice = suggest(name, known, f"It can take: {', '.join(dict.fromkeys(known))}.")
             raise InputError(
-                f"{source}: {taker} takes '{name}', which is not a column of the data. {advice}"
+                f"{source}: {taker} takes '{name}', which is not a column of the data. {advice} "
+                f"To read it from another column, set data.columns.{name}=COLUMN."
             )
         if columns[name]:
             raise InputError(

@@ -59,13 +59,19 @@ class UserFunction(Scorer):
         self._style, self._told_by = (part.style, []) if part.style else self._recognise()
         self.wants_groups = self._style == "trl" or self._is_verl_batch
         supplied = (*PROVIDED_ARGUMENTS, *_SUPPLIED[self._style], *self._kwargs)
+        # In verl's batch form, a constant may be given as it would be for one row.
+        self._repeated = {
+            name: self._kwargs[name]
+            for name in _VERL_ARGUMENTS
+            if self._is_verl_batch and name in self._kwargs and name not in self._named
+        }
         self.required_columns = [
             name.removesuffix("s") if self._is_verl_batch else name
             for name in self._required
-            if name not in supplied
+            if name not in supplied and name.removesuffix("s") not in self._repeated
         ]
         for name in self._kwargs:
-            if name not in self._named and not self._takes_any:
+            if name not in self._named and name not in self._repeated and not self._takes_any:
                 advice = suggest(name, self._named, f"It takes: {', '.join(self._named)}.")
                 raise InputError(f"{part.use}: takes no '{name}', which its kwargs give. {advice}")
 
@@ -81,7 +87,7 @@ class UserFunction(Scorer):
             logged = _Logged(size)
             call = partial(self._call_trl, example, completions, progress, logged)
             return [attempt(call, logged.scores, size)]
-        rows = [_verl_arguments(example, each) for each in completions]
+        rows = [_verl_arguments(example, each) | self._repeated for each in completions]
         if self._is_verl_batch:
             lists = {f"{name}s": [row[name] for row in rows] for name in _VERL_ARGUMENTS}
             return [attempt(self._bind(lists), partial(_verl_scores, size), size)]

@@ -34,8 +34,10 @@ _FREE_KEYS = {
     *("train.eval_every", "train.early_stop_patience", "train.max_minutes"),
     *("rollout.max_retries", "opd.max_attempts", "trust_remote_code", "verl_overrides"),
     # What these lead to is compared instead.
-    *("model", "revision", "data.train", "data.eval", "output"),
+    *("model", "revision", "data.train", "data.eval", "data.ignore_columns", "output"),
 }
+# What a run that was started before these keys existed did.
+_ADDED_KEYS: Record = {"rollout.min_p": 0.0, "train.warmup_ratio": None}
 _MAY_MOVE = ("environment", "lora.init_from")
 
 
@@ -156,7 +158,7 @@ class RecordedInputs:
         self._fingerprints, self.plan = self._read(INPUTS_FILE), self._read("plan.json")
         self.written = dotted(read_document(run.config_file).values)
         """config.yaml, which the user may have edited."""
-        self._config: Record = self._fingerprints.get("config", self.written)
+        self._config: Record = _ADDED_KEYS | self._fingerprints.get("config", self.written)
 
     def check_config(self, loaded: LoadedConfig) -> None:
         if differing := [
@@ -199,6 +201,12 @@ class RecordedInputs:
             if (old["rows"], old.get("content")) != (new["rows"], new.get("content")):
                 rows = f"it had {count(old['rows'], 'usable row')}, and now has {new['rows']:,}"
                 how = rows if old["rows"] != new["rows"] else "its rows or their order differ"
+                if self._read_rows_otherwise(job, key, old.get("content") == new.get("content")):
+                    warnings.append(
+                        f"This release reads some rows of {key} otherwise than the one that "
+                        f"started the run: {rows}. The run goes on with those, in a new order."
+                    )
+                    continue
                 problem = f"{key} ({source}) has changed since the run started: {how}."
                 raise self._refuse(problem, "Put the earlier data back")
             if old != new:
@@ -224,6 +232,15 @@ class RecordedInputs:
             for name in NUMBER_FORMATS
             if name in changed
         ]
+
+    def _read_rows_otherwise(self, job: Job, key: str, has_same_content: bool) -> bool:
+        """Whether a correction to Flash, and no change of the data, may explain other rows."""
+        if "data.ignore_columns" in self._config:
+            return False
+        is_held_out = job.config.data.eval_fraction is not None
+        split = job.data.train if key == "data.train" or is_held_out else job.data.eval
+        is_split_anew = is_held_out and has_same_content
+        return split is not None and (split.measures.has_corrected_rows or is_split_anew)
 
     def _fingerprints_from_plan(self, now: Record, plan: Record) -> Record:
         """A plan holds only sizes and shapes. Where they agree, the inputs count as the same."""

@@ -19,6 +19,7 @@ from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
 from flash.runs.rewind import rewind
 from flash.supervision.supervisor import EventHandler
+from flash.training.schedule import warmup_steps
 
 
 class Resumption:
@@ -74,6 +75,12 @@ class Resumption:
             self._warnings.append(
                 f"The {schedule} schedule now spans {job.steps} steps instead of "
                 f"{self._summary['steps']}, so the learning rate jumps after step {self.step}."
+            )
+        was, now = (warmup_steps(job.config.train, n) for n in (self._summary["steps"], job.steps))
+        if was != now and 0 < self.step < max(was, now):
+            self._warnings.append(
+                f"train.warmup_ratio now gives a warm-up of {now} steps instead of {was}, so the "
+                f"learning rate jumps after step {self.step}."
             )
 
     def execute(self, job: Job, planned: PlannedRun, observe: EventHandler) -> None:

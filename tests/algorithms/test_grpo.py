@@ -25,7 +25,7 @@ from flash.trainer.logprobs import TokenScores
 from flash.trainer.micro_batches import lay_out
 from flash.trainer.passes import split
 from flash.trainer.ranks import Ranks
-from flash.training.schedule import learning_rate
+from flash.training.schedule import learning_rate, warmup_steps
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -229,8 +229,10 @@ def test_each_sequence_is_in_one_pass_that_fits(lengths, budget, packing, size):
         ("cosine", [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
     ],
 )
-def test_schedules(schedule, rates):
-    config = TrainConfig(learning_rate=1, warmup_steps=2, schedule=schedule)
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 2}, {"warmup_ratio": 0.2}])
+def test_schedules(schedule, rates, warmup):
+    config = TrainConfig(learning_rate=1, schedule=schedule, **warmup)
+    assert warmup_steps(TrainConfig(warmup_ratio=0.07), 100) == 7
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(
         rates, abs=1e-5
     )

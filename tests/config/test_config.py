@@ -5,9 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flash.backends.verl.mirrors import MIRRORS
 from flash.config.documents import dump_yaml, read_document
+from flash.config.foreign_keys import RENAMED
 from flash.config.load import load_config
+from flash.config.messages import counterpart
 from flash.config.reference import reference
+from flash.config.schema import KEYS
 from flash.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +70,8 @@ def test_formats_and_encodings_mean_the_same(load, name, text, newline, encoding
         ("a.yaml", YAML + "rollout: {group_size: 1}\n", "a.yaml:5: GRPO compares"),
         ("a.yaml", YAML + "rollout: {prompts_per_step: 0}\n", "greater than or equal to 1"),
         ("a.yaml", YAML + "rollout: {top_k: 1}\n", "nothing is learnt"),
+        ("a.yaml", YAML + "rollout: {min_p: 1}\n", "nothing is learnt"),
+        ("a.yaml", YAML + "train: {warmup_steps: 2, warmup_ratio: 0.1}\n", "Remove one of them"),
         ("a.yaml", YAML + "  eval: trian.jsonl\n", "Did you mean 'train.jsonl'?"),
         ("a.yaml", YAML + "lora: {init_from: .}\n", "holds no adapter"),
         ("a.yaml", YAML.replace("gsm8k", "gsm8"), "Did you mean 'gsm8k'?"),
@@ -91,6 +97,40 @@ def test_command_line_errors_point_at_the_command_line(load):
         load(YAML + "train: {seed: 1}\n", "train.step=4")
     with pytest.raises(InputError, match="should be key=value"):
         load(YAML, "train.steps")
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ("max_steps", "train.steps"),
+        ("train.max_steps", "train.steps"),
+        ("grpo.num_generations", "rollout.group_size"),
+        ("lora_r", "lora.rank"),
+        ("lora.r", "lora.rank"),
+        ("trl.beta", "grpo.kl_coef"),
+        ("trl.warmup_ratio", "train.warmup_ratio"),
+        ("rollout.max_tokens", "rollout.max_completion_tokens"),
+        ("data.train_files", "data.train"),
+        ("+actor_rollout_ref.rollout.n", "rollout.group_size"),
+        ("per-device-train-batch-size", "train.batch_size"),
+        ("model.lora_rank", "lora.rank"),
+    ],
+)
+def test_another_trainers_key_is_answered_with_flashs(load, theirs, ours):
+    values = 4
+    for step in reversed(theirs.split(".")):
+        values = {step: values}
+    for text, words in ((dump_yaml(values), []), (YAML, [f"{theirs}=4"])):
+        with pytest.raises(InputError) as refusal:
+            load(text, *words)
+        assert f"'{ours}'" in str(refusal.value).partition(theirs)[2]
+
+
+def test_the_keys_named_exist_and_cover_what_verl_overrides_mirror():
+    assert RENAMED.keys() <= KEYS.keys()
+    for mirrors in MIRRORS.values():
+        for theirs, mirror in mirrors.items():
+            assert f"'{mirror.flash_key}'" in counterpart(theirs), theirs
 
 
 def test_paths_are_relative_to_where_they_were_written(load, tmp_path):

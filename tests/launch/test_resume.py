@@ -327,3 +327,27 @@ def test_format_1_runs_resume(old_runs, flash, project):
     # Steps 3 and 4, done again from the old optimizer state, give what the old release got.
     old = load_file(FORMAT_1 / "finished" / "adapter" / WEIGHTS)
     torch.testing.assert_close(load_file(finished.checkpoint(4) / WEIGHTS), old, atol=1e-4, rtol=0)
+
+
+def test_a_longer_run_says_that_its_warm_up_grew(train, flash):
+    run = train("a", "train.steps=2", "train.warmup_ratio=1", "train.learning_rate=0.004")
+    assert flash("runs", "resume", "train.warmup_ratio=0.5").code == 2
+    assert "warm-up of 4 steps instead of 2" in flash("runs", "resume", "train.steps=4").err
+    rates = [line["learning_rate"] for line in run.metrics() if "loss" in line]
+    assert rates == pytest.approx([0.002, 0.004, 0.003, 0.004])
+
+
+@pytest.mark.parametrize("held_out", ["data.eval_fraction=null", "data.eval_fraction=0.3"])
+def test_rows_that_an_earlier_release_misread_only_warn(train, flash, project, held_out):
+    rows = [{"prompt": f"Q{n}", "completion": "A", "label": n % 3 > 0} for n in range(12)]
+    tiny.write_rows(project / "train.jsonl", rows)
+    run = train("a", "train.steps=1", "data.eval=null", held_out, "data.ignore_columns=label")
+    words = ("runs", "resume", "train.steps=2", "data.ignore_columns=[]")
+    assert "has changed since the run started" in flash(*words).err
+    stored = json.loads((run.path / "inputs.json").read_text())
+    for key in ("data.ignore_columns", "train.warmup_ratio"):
+        del stored["config"][key]
+    run.write_json("inputs.json", stored)
+    assert "started with null" in flash(*words, "train.warmup_ratio=0.5").err
+    resumed = flash(*words)
+    assert resumed.code == 0 and "reads some rows of data.train otherwise" in resumed.err

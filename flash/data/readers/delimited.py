@@ -127,6 +127,7 @@ def _records(lines: Iterator[str], path: Path, dialect: _Dialect, log: ReadLog) 
         if are_rows:
             log.note(_READ_APART if separator == "\t" else _READ_AS_ONE, place)
         if are_rows and separator == "\t":
+            log.has_split_lines = True
             for own, line in enumerate(taken, number):
                 yield Record(f"{path}:{own}", line.removesuffix("\n").split(separator))
         else:

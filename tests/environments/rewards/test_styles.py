@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from flash.environments.reward import Completion, Progress, Score
@@ -217,3 +219,19 @@ def c(completion): return asyncio.run(asyncio.sleep(0, 1))
 def test_kwargs_that_a_function_does_not_take_are_refused(reward):
     with pytest.raises(InputError, match="Did you mean 'bonus'"):
         reward({"use": "env.py", "kwargs": {"bonsu": 1}}, source="def f(completion, bonus=0): ...")
+
+
+@pytest.mark.parametrize("name", ["verl", "verl_batch"])
+def test_the_fix_for_rows_without_verls_columns_works_as_printed(project, flash, name):
+    tiny.write_rows(
+        project / "sums.jsonl", [{"question": f"{n}?", "answer": "4"} for n in range(8)]
+    )
+    (project / "ways.py").write_text(THREE_WAYS)
+    words = ["check", "grpo", "--episodes", 0, "data.train=sums.jsonl", "data.eval=null"]
+    words.append(f"environment=ways.py:{name}")
+    refused = flash(*words)
+    by_column, constant, truth = re.findall(r"[\w.]+=\w+", refused.err)
+    assert refused.code == 2 and by_column == "data.columns.data_source=COLUMN"
+    assert truth == "data.columns.ground_truth=answer"
+    followed = flash(*words, constant, truth)
+    assert followed.code == 0 and "error" not in followed.out, followed.err

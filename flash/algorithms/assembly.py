@@ -30,7 +30,7 @@ class Assembly:
         self.job, self._guards, self._stack = job, guards, stack
         # First, so that the user's code loads while the backend starts.
         self._pools = stack.enter_context(open_pools(job))
-        self._chat = load_chat(job.model_folder, job.config)
+        self._chat = load_chat(job.model_folder, job.config, job.chat_template)
         self.trainer = start(self._chat)
 
     def open_feed(self, replace_flat: int = 0) -> RolloutFeed:

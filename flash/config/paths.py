@@ -21,6 +21,7 @@ from flash.config.schema import RunConfig
 from flash.errors import suggest
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
+_TEMPLATE_SUFFIXES = {".jinja", ".jinja2", ".j2", ".json", ".txt"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _S = TypeVar("_S", bound=Section)
 
@@ -133,6 +134,10 @@ class _Resolver:
         path = self.absolute(value)
         return str(path) if path.is_dir() else self.model(value)
 
+    def template(self, value: str) -> str:
+        is_file = self.absolute(value).is_file() or Path(value).suffix in _TEMPLATE_SUFFIXES
+        return self.file(value) if is_file else self.tokenizer(value)
+
     def data(self, value: str) -> str:
         if value.startswith(TASK_PREFIX):
             return value
@@ -201,6 +206,7 @@ _PATH_KEYS: dict[str, Callable[[_Resolver, str], str]] = {
     "environment": _Resolver.environment,
     "data.train": _Resolver.data,
     "data.eval": _Resolver.data,
+    "data.chat_template": _Resolver.template,
     "teacher.tokenizer": _Resolver.tokenizer,
     "teacher.model": _Resolver.model,
     "lora.init_from": _Resolver.adapter,

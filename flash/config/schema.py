@@ -40,6 +40,10 @@ class DataConfig(Section):
     `context` that only the reward reads, or a `label` that does not judge the answer."""
     system_prompt: Text | None = None
     """Put before every conversation that has no system message of its own."""
+    chat_template: Text | None = None
+    """A Jinja file, or the Hub name or folder of a model whose template to use. Unset: the one
+    saved with `lora.init_from`, or else the model's own.
+    See [another chat template](models.md#another-chat-template)."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
     image_processor_kwargs: dict[str, JsonValue] = {}

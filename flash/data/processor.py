@@ -23,6 +23,8 @@ class Processor:
     options: str = "{}"
     """As JSON."""
     trust_remote_code: bool = False
+    template: str | None = None
+    """In place of its own."""
 
     @property
     def reads_images_as_tokens(self) -> bool:
@@ -47,7 +49,7 @@ class Processor:
     @property
     def chat_template(self) -> Any:
         """The tokenizer's own may know nothing of images."""
-        return _load(self).chat_template
+        return self.template or _load(self).chat_template
 
     @property
     def placeholder(self) -> str:

@@ -49,7 +49,8 @@ class Backend(Trainer, StreamingSampler, Teacher, Protocol):
 
 
 def work(job: Job, events: Events) -> None:
-    spec, chat = EvalSpec.load(job.scratch), load_chat(job.model_folder, job.config)
+    spec = EvalSpec.load(job.scratch)
+    chat = load_chat(job.model_folder, job.config, job.chat_template)
     rows = range(len(spec.examples))
     # Not from the plan, so that the seeds are the same on any machine.
     at_once = max(FEWEST_ROWS_AT_ONCE, job.config.rollout.group_size // spec.samples)

@@ -15,7 +15,7 @@ from flash.config.schema import RunConfig
 from flash.data.tokenizer_folder import tokenizer_folder
 from flash.launch.base_model import Base
 from flash.models.adapted import load_base
-from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
+from flash.models.adapter_spec import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE
 from flash.models.merge import round_at_random
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
@@ -90,4 +90,5 @@ def write_tokenizer(base: Base, folder: Path) -> None:
         # Only the model's config tells its class, and an adapter comes without that.
         base.chat.tokenizer.save_pretrained(folder)
     if template := base.missing_template:
-        (folder / "chat_template.jinja").write_text(template)
+        (folder / TEMPLATE_FILE).write_text(template, "utf-8")
+        (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it.

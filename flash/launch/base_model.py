@@ -8,18 +8,11 @@ from flash.data.chat import Chat
 from flash.errors import InputError, KeyRefused
 from flash.launch.trained import Trained
 from flash.models.adapter_spec import AdapterSpec, other_commit_warnings
+from flash.models.chat_template import PLAIN_TEMPLATE, chosen_template
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, fetch_weights
 from flash.models.tokenizer import end_tokens, load_chat, stop_tokens, usable_vocabulary
 from flash.runs.checkpoints import copy_adapter
-
-# What `Chat` gives a model without a template, for the programs that need one.
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{% if message['role'] == 'assistant' %}"
-    "{{ message['content'] }}{{ eos_token }}{% else %}"
-    "{% if not loop.first %}{{ '\\n\\n' }}{% endif %}{{ message['content'] }}"
-    "{% endif %}{% endfor %}"
-)
 
 
 @dataclass(frozen=True)
@@ -32,14 +25,16 @@ class Base:
     vocab_size: int
     end_tokens: list[int]
     warnings: list[str]
+    template: str | None = None
+    """The adapter's, in place of the model's own."""
 
     @property
     def missing_template(self) -> str | None:
-        """A template that writes prompts as training did, if the model has none."""
+        """A template that writes prompts as training did, if the model's own would not."""
         if self.chat.has_template:
-            return None
+            return self.template
         has_start = self.chat.encode(["a"])[0][0] == self.chat.tokenizer.bos_token_id
-        return "{{ bos_token }}" * has_start + _PLAIN_TEMPLATE
+        return "{{ bos_token }}" * has_start + PLAIN_TEMPLATE
 
 
 def read_base(trained: Trained, scratch: Path) -> Base:
@@ -50,9 +45,11 @@ def read_base(trained: Trained, scratch: Path) -> Base:
     from flash.models.lora import resolve_adapter
     from flash.models.shape import build_skeleton, read_shape
 
-    skeleton, chat = build_skeleton(folder, config.trust_remote_code), load_chat(folder, config)
+    skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
     try:
+        template = chosen_template(folder, config, str(copy))
+        chat = load_chat(folder, config, template)
         adapter = resolve_adapter(skeleton, LoraConfig(init_from=str(copy)))
         ends = end_tokens(folder, chat) + stop_tokens(chat, config.rollout.stop)
     except KeyRefused as refusal:
@@ -60,4 +57,4 @@ def read_base(trained: Trained, scratch: Path) -> Base:
     vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
     adapter = replace(adapter, base_revision=commit_of(config.model, folder))
     warnings = other_commit_warnings(adapter, config.model) + trained.warnings(folder)
-    return Base(folder, shape, adapter, chat, vocab_size, ends, warnings)
+    return Base(folder, shape, adapter, chat, vocab_size, ends, warnings, template)

@@ -16,6 +16,7 @@ from flash.data.prepare import PreparedData, prepare_data
 from flash.data.store import Example
 from flash.environments.episodes.spec import episode_spec
 from flash.errors import FlashError, KeyRefused
+from flash.launch.chat import read_chat
 from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, has_weights, locate_model
@@ -54,6 +55,8 @@ class Inputs:
     data: PreparedData | None
     """Both are None only when planning for a model that came without its tokenizer."""
     warnings: list[str]
+    chat_template: str | None = None
+    """In place of the model's own."""
 
     def pinned(self, config: RunConfig) -> RunConfig:
         """The config with the commits that were read, in place of branches that may move."""
@@ -95,7 +98,8 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
-    adapter = resolve_adapter(skeleton, config.lora, _resumed_targets(config))
+    resumed = _resumed_targets(config)
+    adapter = resolve_adapter(skeleton, config.lora, resumed)
     adapter = replace(adapter, base_revision=commit)
     if adapter.vllm_problem:
         warnings.append(f"{adapter.vllm_problem} To use vLLM, run 'flash export --merge' first.")
@@ -107,16 +111,18 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
     teacher, their_chat = read_teacher(config, will_run) if spec.has_teacher else (None, None)
     chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
     longest = rollout.max_prompt_tokens if spec.generates else config.train.max_tokens
-    episodes = episode_spec(algorithm, config)
+    episodes, template = episode_spec(algorithm, config), None
     if will_run or has_tokenizer(folder):
-        chat = load_chat(folder, config)
+        chat, template, told = read_chat(
+            folder, config, will_run and not spec.generates, bool(resumed)
+        )
         vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
         ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
         data = prepare_data(
             config, chat, scratch, algorithm, bool(episodes and episodes.environment)
         )
         longest = max(split.measures.longest for split in data.splits)
-        warnings += data.warnings + unread_template_kwargs(chat, config)
+        warnings += told + data.warnings + unread_template_kwargs(chat, config)
     else:
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
     if episodes:
@@ -153,7 +159,18 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
         warnings += check_pairing(config, translator, teacher, example, workload.sequence_tokens)
     steps = _steps(config, workload, data)
     return Inputs(
-        folder, shape, adapter, teacher, workload, steps, vocab_size, ends, chat, data, warnings
+        folder,
+        shape,
+        adapter,
+        teacher,
+        workload,
+        steps,
+        vocab_size,
+        ends,
+        chat,
+        data,
+        warnings,
+        template,
     )
 
 

@@ -131,6 +131,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         scratch=scratch,
         run=run,
         prose=inputs.chat.encode(list(PROSE)),
+        chat_template=inputs.chat_template,
     )
 
 

@@ -38,7 +38,7 @@ _FREE_KEYS = {
 }
 # What a run that was started before these keys existed did.
 _ADDED_KEYS: Record = {"rollout.min_p": 0.0, "train.warmup_ratio": None}
-_MAY_MOVE = ("environment", "lora.init_from")
+_MAY_MOVE = ("environment", "lora.init_from", "data.chat_template")
 
 
 def write_setup(job: Job, planned: PlannedRun) -> None:

@@ -149,4 +149,6 @@ def _portable(draft: Draft) -> Draft:
     # Whoever chose the embedded backend may have a GPU, and no vLLM.
     if (draft.given.get("worker") or {}).get("backend") == "embedded":
         given["worker"] = {"backend": "embedded"}
+    if isinstance(data := given.get("data"), dict):  # The adapter holds its template.
+        given["data"] = {key: value for key, value in data.items() if key != "chat_template"}
     return replace(draft, given=given)

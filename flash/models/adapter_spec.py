@@ -8,6 +8,8 @@ from typing import Any
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+"""Only beside an adapter that was trained with another template than its model's own."""
 # Another tool's adapter may name a branch or tag, which does not say what it was trained on.
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 

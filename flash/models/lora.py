@@ -1,23 +1,19 @@
-"""Decides which layers the adapter covers, and checks an earlier adapter against the model."""
+"""Decides which layers the adapter covers."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from flash.config.schema import LoraConfig
-from flash.errors import KeyRefused, first_line, suggest
-from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE, AdapterSpec
+from flash.errors import KeyRefused, suggest
+from flash.models.adapter_spec import AdapterSpec
 from flash.models.shape import language_part
+from flash.models.warm_start import read_earlier
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
-# vLLM would serve such adapters differently from how they train, or not at all.
-_UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def resolve_adapter(skeleton: Any, config: LoraConfig, resumed: Sequence[str] = ()) -> AdapterSpec:
@@ -28,7 +24,7 @@ def resolve_adapter(skeleton: Any, config: LoraConfig, resumed: Sequence[str] = 
     left_out = {name for name in failing if not any(_ends_with(name, end) for end in named)}
     chosen, rank, alpha = _choose(layers, config.targets) - left_out, config.rank, config.alpha
     if config.init_from:
-        earlier, rank, alpha = _read_earlier(Path(config.init_from), layers)
+        earlier, rank, alpha = read_earlier(Path(config.init_from), layers)
         conflicts = {"rank": rank != config.rank, "alpha": alpha != config.alpha}
         for key, differs in (conflicts | {"targets": earlier - left_out != chosen}).items():
             if differs and key in config.model_fields_set:
@@ -116,34 +112,3 @@ def _suffixes(name: str) -> list[str]:
 
 def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
-
-
-def _read_earlier(folder: Path, layers: dict[str, tuple[int, int]]) -> tuple[set[str], int, int]:
-    def refuse(problem: str) -> KeyRefused:
-        return KeyRefused("lora.init_from", f"the adapter in {folder} {problem}")
-
-    try:
-        saved = json.loads((folder / CONFIG_FILE).read_bytes())
-        rank, alpha = int(saved["r"]), saved["lora_alpha"]
-        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise refuse(f"is not a readable LoRA adapter: {first_line(error)}") from None
-    unsupported = [key for key in _UNSUPPORTED if saved.get(key)]
-    if saved.get("init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
-        unsupported.append(
-            f"the initialisation {saved['init_lora_weights']}, which alters the base"
-        )
-    if unsupported or alpha != int(alpha) or rank > 512:
-        feature = unsupported[0] if unsupported else "a fractional alpha or a rank over 512"
-        raise refuse(f"uses {feature}. Flash continues plain LoRA adapters only.")
-    expected = {}
-    for name, (inputs, outputs) in layers.items():
-        if f"base_model.model.{name}.lora_A.weight" in shapes:
-            expected[f"base_model.model.{name}.lora_A.weight"] = (rank, inputs)
-            expected[f"base_model.model.{name}.lora_B.weight"] = (outputs, rank)
-    if not shapes or shapes != expected:
-        odd = min(set(shapes.items()) ^ set(expected.items()), default=("any weight",))[0]
-        raise refuse(f"does not fit this model, at {odd}. Use the model it was trained on.")
-    names = {key.removeprefix("base_model.model.").rsplit(".", 2)[0] for key in shapes}
-    return names, rank, int(alpha)

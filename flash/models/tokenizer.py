@@ -18,7 +18,8 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
-def load_chat(folder: Path, config: RunConfig) -> Chat:
+def load_chat(folder: Path, config: RunConfig, template: str | None = None) -> Chat:
+    """`template` takes the place of the model's own."""
     from transformers import AutoTokenizer
 
     if not has_tokenizer(folder):
@@ -30,13 +31,14 @@ def load_chat(folder: Path, config: RunConfig) -> Chat:
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"{folder}: its tokenizer did not load: {first_line(error)}") from None
+    tokenizer.chat_template = template or tokenizer.chat_template
     options, reference = config.data.chat_template_kwargs, None
     if str(tokenizer.chat_template).startswith(GENERATED) and (folder / TEKKEN_FILE).is_file():
         reference = TekkenReference(folder / TEKKEN_FILE, options.get("reasoning_effort"))
-    return Chat(tokenizer, options, _find_processor(folder, config), reference)
+    return Chat(tokenizer, options, _find_processor(folder, config, template), reference)
 
 
-def _find_processor(folder: Path, config: RunConfig) -> Processor | None:
+def _find_processor(folder: Path, config: RunConfig, template: str | None) -> Processor | None:
     """None for a model that reads text alone."""
     if lacks_processor(folder):
         return None
@@ -46,12 +48,17 @@ def _find_processor(folder: Path, config: RunConfig) -> Processor | None:
     except (OSError, ValueError, TypeError):
         return None
     options = json.dumps(config.data.image_processor_kwargs, sort_keys=True)
-    return Processor(folder, options, config.trust_remote_code)
+    return Processor(folder, options, config.trust_remote_code, template)
 
 
 def end_tokens(folder: Path, chat: Chat) -> list[int]:
     """A turn's last token may be named by the tokenizer, a config, or the template alone."""
-    found = {chat.tokenizer.eos_token_id, *closing_tokens(chat)}
+    found = {chat.tokenizer.eos_token_id, *closing_tokens(chat), *configured_ends(folder)}
+    return sorted(found - {None})
+
+
+def configured_ends(folder: Path) -> list[int]:
+    found: set[int | None] = set()
     for path in (folder / "generation_config.json", folder / "config.json"):
         try:
             ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None

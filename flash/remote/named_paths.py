@@ -12,7 +12,10 @@ from flash.config.paths import reward_files, split_environment
 from flash.config.schema import RunConfig
 from flash.remote.hosting import shipped
 
-_PLAIN_KEYS = ("model", "data.train", "data.eval", "lora.init_from", "teacher.tokenizer")
+_PLAIN_KEYS = (
+    *("model", "lora.init_from", "teacher.tokenizer"),
+    *("data.train", "data.eval", "data.chat_template"),
+)
 
 
 def named_paths(config: RunConfig) -> list[tuple[str, str]]:

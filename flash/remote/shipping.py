@@ -115,11 +115,15 @@ def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
     if key.startswith(_CODE_KEYS):
         is_run = algorithm_spec(loaded.algorithm).generates and Path(value).suffix in _CODE_SUFFIXES
         return [Path(value), *(_beside(Path(value), key, loaded) if is_run else [])]
-    if key.startswith("data."):
+    if key == "data.chat_template" and Path(value).is_file():
+        return [Path(value)]
+    if key in ("data.train", "data.eval"):
         return [*data_files(value), *_images(value, loaded)]
     files = [path for path in Path(value).iterdir() if path.is_file() and path.name[0] != "."]
     has_teacher = algorithm_spec(loaded.algorithm).has_teacher
-    if key == "teacher.tokenizer" or (key == "teacher.model" and not has_teacher):
+    if key in ("teacher.tokenizer", "data.chat_template") or (
+        key == "teacher.model" and not has_teacher
+    ):
         skipped = ["*.safetensors", "*.bin"]
     else:
         has_safetensors = any(path.suffix == ".safetensors" for path in files)

@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from flash.errors import RunError, first_line
-from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
+from flash.models.adapter_spec import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE
 from flash.runs.directory import FORMAT, RunDirectory, atomic_folder, flush_to_disk
 from flash.runs.setup import read_object
 
@@ -104,6 +104,7 @@ def publish_adapter(run: RunDirectory, step: int) -> None:
 
 
 def copy_adapter(source: Path, target: Path) -> None:
+    has_template = (source / TEMPLATE_FILE).is_file()
     with atomic_folder(target) as folder:
-        for name in (CONFIG_FILE, WEIGHTS_FILE):
+        for name in (CONFIG_FILE, WEIGHTS_FILE, *[TEMPLATE_FILE] * has_template):
             shutil.copyfile(source / name, folder / name)

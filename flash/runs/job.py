@@ -68,6 +68,8 @@ class Job:
     """When train.max_minutes is up, on time.time()'s clock."""
     prose: Sequence[Sequence[int]] = ()
     """The tokens of `PROSE`."""
+    chat_template: str | None = None
+    """In place of the model's own."""
 
     @property
     def algorithm_spec(self) -> AlgorithmSpec:

@@ -2,10 +2,12 @@
 
 import math
 import time
+from pathlib import Path
 
 from flash.algorithms.assembly import StartBackend, assemble
 from flash.algorithms.interface import Steps
 from flash.errors import RunError, Stopped, count
+from flash.models.adapter_spec import TEMPLATE_FILE
 from flash.runs import jsonl
 from flash.runs.checkpoints import prune, save_checkpoint
 from flash.runs.events import Events
@@ -97,8 +99,13 @@ class _Loop:
     def _save(self, only_as_best: bool = False) -> None:
         if self._saved < self._step:
             self._heartbeat.beat("saving")
-            save_checkpoint(self._run, self._step, self._trainer.save, only_as_best)
+            save_checkpoint(self._run, self._step, self._write, only_as_best)
             self._saved = self._step
+
+    def _write(self, folder: Path) -> None:
+        self._trainer.save(folder)
+        if template := self._job.chat_template:
+            (folder / TEMPLATE_FILE).write_text(template, "utf-8")
 
     def _stop_if_asked(self) -> None:
         if self._run.stop_file.exists():

@@ -6,7 +6,7 @@ import typer
 
 from flash.cli.arguments import AsJson, Run
 from flash.config.algorithms import algorithm_spec
-from flash.display.output import number, print_json, quote_block, say, warn
+from flash.display.output import number, print_json, print_notes, quote_block, say, warn
 from flash.errors import InputError, count
 from flash.remote.current import find_current_run
 from flash.runs.catalog import named_step
@@ -62,7 +62,6 @@ def _print_completion(sample: Record) -> None:
     if "turns" in sample:
         say(f"  assistant, then ended: {sample['ended']}", "dim")
     quote_block(sample["completion"])
-    for name, note in sample.get("notes", {}).items():
-        say(f"{name}: {note}", "dim")
+    print_notes(sample.get("notes", {}))
     if sample["error"]:
         say(sample["error"], "red")

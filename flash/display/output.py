@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from textwrap import indent, wrap
@@ -73,6 +73,12 @@ def growing(pieces: Iterable[str]) -> Iterator[str]:
 
 def quote_block(text: str) -> None:
     say(indent(text, "  | ", lambda _: True), "dim")
+
+
+def print_notes(notes: Mapping[str, str]) -> None:
+    """Later lines are indented, so that none can pass for Flash's own."""
+    for name, note in notes.items():
+        say(f"  {name}: {note}".replace("\n", "\n    "), "dim")
 
 
 def print_json(value: Any) -> None:

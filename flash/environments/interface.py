@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 Reply = str | Sequence[Mapping[str, Any]] | None
 """A user turn's text, or whole messages."""
-Result = float | Mapping[str, float | None] | None
+Result = float | Mapping[str, float | str | None] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

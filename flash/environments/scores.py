@@ -53,17 +53,18 @@ def as_score(result: Any) -> Score:
     try:
         if not isinstance(result, Mapping):
             return Score(_number(result))
-        numbers = {str(name): _number(value) for name, value in result.items()}
+        notes = {name: value for name, value in result.items() if isinstance(value, str)}
+        numbers = {str(name): _number(v) for name, v in result.items() if name not in notes}
         value = numbers.pop("score")
     except (KeyError, TypeError, ValueError, RuntimeError, OverflowError):
         raise ValueError(bad_shape(result)) from None
-    return Score(value, {name: part for name, part in numbers.items() if part is not None})
+    return with_extras(Score(value), numbers | notes)
 
 
 def bad_shape(result: Any) -> str:
     return (
         f"The reward returned {result!r:.200}. It should return a finite number, "
-        "a dict of finite numbers that has 'score', or None."
+        "a dict that has 'score' beside other finite numbers or texts, or None."
     )
 
 

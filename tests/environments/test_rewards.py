@@ -41,10 +41,17 @@ def reward(completion, /, prompt, messages, example, answer, absent=7, **rest):
 def test_results_come_in_one_shape(pool):
     source = "import numpy\nasync def reward(completion):\n    return eval(completion)"
     good = ["True", "numpy.float32(0.5)", "{'score': 2, 'a': 3}", "None", "{'score': None}"]
-    bad = ["float('nan')", "'1'", "{'a': 1}", "[1]", "{'score': 1, 'a': 'text'}"]
+    bad = ["float('nan')", "'1'", "{'a': 1}", "[1]", "{'score': '1'}", "{'score': 1, 'a': [1]}"]
     results = scores(pool(source), *good, *bad)
     assert results[:5] == [Score(1.0), Score(0.5), Score(2.0, {"a": 3.0}), Score(), Score()]
     assert all(score.value is None and "should return" in score.error for score in results[5:])
+
+
+def test_texts_beside_the_score_are_notes(pool):
+    source = "def reward(completion): return {'score': 1, 'a': 2, 'b': '3', 'c': completion}"
+    assert scores(pool(source), "x" * 5000) == [
+        Score(1.0, {"a": 2.0}, None, {"b": "3", "c": "x" * 2000})
+    ]
 
 
 def test_a_reward_runs_on_a_main_thread_beside_its_own_modules(pool, tmp_path):

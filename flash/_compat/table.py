@@ -184,7 +184,7 @@ NAMES = {
         "runs_cancel": "flash.cli.runs:cancel_run",
     },
     "flash.cli.arguments": {"refuse_used_output": "flash.launch"},
-    "flash.cli.check": {"SHOWN_CHARACTERS": "flash.launch.checks"},
+    "flash.cli.check": {"SHOWN_CHARACTERS": "flash.launch.verdict"},
     "flash.cli.evaluate": {"run_evaluation": "flash.display.evaluation"},
     "flash.cli.hosted": {"work": "flash._compat.retired"},
     "flash.cli.image_template": {

@@ -9,18 +9,24 @@ from flash.data.chat import Chat
 from flash.data.measures import Measures
 from flash.data.prepare import PreparedData
 from flash.display.observer import ConsoleObserver
-from flash.display.output import number, quote_block, say, table
+from flash.display.output import number, print_notes, quote_block, say, table
 from flash.environments.pools import Pools
 from flash.environments.probe import Probe
 from flash.errors import count
 from flash.launch.advice import short_path
-from flash.launch.checks import clipped
+from flash.launch.verdict import clipped
 from flash.rollouts.scored import Rollout, Rollouts
 
 
 def check_inputs(loaded: LoadedConfig, episodes: int | None = None) -> None:
-    steps = launch.check(loaded, _CheckObserver(), episodes)
-    say(f"\nReady: {count(steps, 'step')} to train.", "bold green")
+    verdict = launch.check(loaded, _CheckObserver(), episodes)
+    steps = f"{count(verdict.steps, 'step')} to train."
+    if not verdict.doubts:
+        say(f"\nReady: {steps}", "bold green")
+        return
+    say(f"\nReady, with {count(len(verdict.doubts), 'doubt')}: {steps}", "bold yellow")
+    for doubt in verdict.doubts:
+        say(f"- {doubt}".replace("\n", "\n  "), "yellow")
 
 
 class _CheckObserver(ConsoleObserver):
@@ -84,7 +90,10 @@ def _print_probes(probes: list[Probe]) -> None:
                 probe.label,
                 clipped(probe.completion),
                 "error" if probe.score.error else number(probe.score.value),
-                "  ".join(f"{name} {number(part)}" for name, part in probe.score.parts.items()),
+                "  ".join(
+                    [f"{name} {number(part)}" for name, part in probe.score.parts.items()]
+                    + [f"{name} {clipped(note)}" for name, note in probe.score.notes.items()]
+                ),
             )
             for probe in probes
         ),
@@ -116,6 +125,7 @@ def _print_extremes(chat: Chat, rollouts: list[Rollout]) -> None:
         places = enumerate(sequence.trained.tolist())
         runs = [[p for _, p in run] for _, run in groupby(places, lambda at: at[1] - at[0])]
         print_mask(chat, sequence.tokens.tolist(), [(run[0], run[-1] + 1) for run in runs])
+        print_notes(rollout.score.notes)
 
 
 def _print_groups(rollouts: Rollouts) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from flash.launch.observer import Observer
     from flash.launch.planning import PlannedRun
     from flash.launch.rental import Rental
+    from flash.launch.verdict import Verdict
 
 
 def train(config: LoadedConfig, observer: Observer, follow: bool = True) -> RunDirectory:
@@ -94,8 +95,8 @@ def plan(config: LoadedConfig, tries_environment: bool = False) -> tuple[Planned
         return plan_run(config, scratch, will_train=False), None
 
 
-def check(config: LoadedConfig, observer: CheckObserver, episodes: int | None = None) -> int:
-    """Tries the data and the reward without training, and returns how many steps a run has."""
+def check(config: LoadedConfig, observer: CheckObserver, episodes: int | None = None) -> Verdict:
+    """Tries the data and the reward without training. Raises InputError if it is not ready."""
     from flash.launch.checks import run_checks
 
     return run_checks(config, observer, episodes)

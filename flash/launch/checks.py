@@ -14,12 +14,14 @@ from flash.engines.interface import Sampling
 from flash.environments.episodes.session import EpisodeError
 from flash.environments.pools import Pools, start_pools
 from flash.environments.probe import Probe, probe_reward
-from flash.errors import InputError, count
+from flash.errors import InputError
 from flash.hardware.machine import this_machine
 from flash.hardware.requirements import gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, read_inputs, scratch_folder
 from flash.launch.observer import Observer
 from flash.launch.planning import PlannedRun, machine_findings, make_job, plan_run
+from flash.launch.verdict import Verdict
+from flash.models.files import has_weights
 from flash.plan.embedded import plan_embedded
 from flash.rollouts.collectors import open_collector
 from flash.rollouts.episode import EpisodeRunner
@@ -27,7 +29,6 @@ from flash.rollouts.scored import Rollouts
 
 EPISODES, ROUNDS = 16, 4
 LARGEST_ON_A_CPU = 1_000_000_000
-SHOWN_CHARACTERS = 48
 GROUP_SIZE = 4
 
 
@@ -38,7 +39,7 @@ class CheckObserver(Observer, Protocol):
     def played(self, chat: Chat, rollouts: Rollouts) -> None: ...
 
 
-def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | None) -> int:
+def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | None) -> Verdict:
     with scratch_folder() as scratch, trial_pools(loaded) as pools:
         inputs = read_inputs(loaded, scratch)
         check_pools(pools, loaded, inputs)
@@ -51,18 +52,34 @@ def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | No
         observer.read(inputs.chat, inputs.data, pools, probes)
         for warning in inputs.warnings:
             observer.warn(warning)
-        _judge_probes(probes, observer)
+        verdict = Verdict(loaded, observer, inputs.steps)
+        verdict.judge_data(inputs.data)
+        verdict.judge_probes(probes)
+        verdict.refuse_problems()
+        if Path(loaded.config.model).is_absolute() and not has_weights(inputs.model_folder):
+            verdict.doubts.append("The model has no weights yet.")
         if (pools.rewards or pools.environments) and episodes != 0:
-            _check_with_model(pools, loaded, inputs, scratch, episodes, observer)
+            _check_with_model(pools, verdict, inputs, scratch, episodes, observer)
     if loaded.config.worker.place == "local":
-        for finding in machine_findings(loaded, this_machine(loaded.config.worker.gpus)):
-            observer.warn(finding.detail)
-    return inputs.steps
+        _check_machine(verdict)
+    verdict.refuse_problems()
+    return verdict
+
+
+def _check_machine(verdict: Verdict) -> None:
+    config = verdict.loaded.config
+    for finding in machine_findings(verdict.loaded, this_machine(config.worker.gpus)):
+        if finding.status != "problem":
+            verdict.observer.warn(finding.detail)
+        elif config.engine.device == "cpu":  # The user has asked to check without the card.
+            verdict.doubts.append(finding.detail)
+        else:
+            verdict.problems.append(finding.detail)
 
 
 def _check_with_model(
     pools: Pools,
-    loaded: LoadedConfig,
+    verdict: Verdict,
     inputs: Inputs,
     scratch: Path,
     episodes: int | None,
@@ -75,57 +92,16 @@ def _check_with_model(
     try:
         with observer.status("playing episodes (--episodes 0 skips this)"):
             extent = (episodes, 1) if episodes else (EPISODES, ROUNDS)
-            rollouts = play_trial(pools, loaded, inputs, scratch, *extent)
+            rollouts = play_trial(pools, verdict.loaded, inputs, scratch, *extent)
     except InputError as error:
         if episodes:
             raise
         observer.warn(f"No episodes were played. {error}")
+        verdict.doubts.append("No episodes were played.")
         return
     assert inputs.chat
     observer.played(inputs.chat, rollouts)
-    _judge_episodes(rollouts, loaded.config.rollout.group_size, observer)
-
-
-def _judge_episodes(rollouts: Rollouts, group_size: int, observer: Observer) -> None:
-    played = rollouts.flat
-    if failed := [rollout for rollout in played if rollout.score.error]:
-        account = (
-            f"{len(failed)} of {count(len(played), 'episode')} failed:\n{failed[0].score.error}"
-        )
-        if len(failed) == len(played):
-            raise InputError(account)
-        observer.warn(account)
-    if not rollouts.is_scored:
-        return
-    groups = len(rollouts.groups)
-    if varied := groups - rollouts.flat_groups:
-        share = f"{varied} of {count(groups, 'group')}"
-        observer.say(f"Rewards differ within {share}: enough to learn from.")
-    else:
-        observer.warn(
-            f"Rewards differ within no group of these {groups}, so there may be nothing to learn "
-            f"from. Training compares {group_size} at a time over more rows, and --episodes tries "
-            "more here. If none differ, give partial credit, or warm-start with SFT."
-        )
-
-
-def _judge_probes(probes: list[Probe], observer: Observer) -> None:
-    if failed := [probe for probe in probes if probe.score.error]:
-        account = (
-            f"The reward failed on {len(failed)} of {len(probes)} completions, and a model can "
-            f"write anything. On {clipped(failed[0].completion)}:\n{failed[0].score.error}"
-        )
-        if len(failed) == len(probes):
-            raise InputError(account)
-        observer.warn(account)
-    elif len({probe.score.value for probe in probes}) == 1:
-        observer.warn(
-            "Every completion got the same reward. A reward teaches only where it differs."
-        )
-
-
-def clipped(text: str) -> str:
-    return repr(text if len(text) <= SHOWN_CHARACTERS else "..." + text[-SHOWN_CHARACTERS:])
+    verdict.judge_episodes(rollouts)
 
 
 def trial_pools(loaded: LoadedConfig) -> AbstractContextManager[Pools]:
@@ -194,5 +170,7 @@ def play_trial(
                 break
             rows = store.take(range(first, min(len(store), first + groups)))
             more = collector.roll(rows, size, sampling.reseeded(first))
-            played = replace(played, groups=played.groups + more.groups)
+            played = replace(
+                played, groups=played.groups + more.groups, account=played.account + more.account
+            )
     return played

@@ -9,7 +9,7 @@ from flash.environments import Environment, tool
 from flash.errors import FlashError, InputError, RunError
 
 if TYPE_CHECKING:
-    from flash.api import Evaluation, Plan, Run, plan, report, train
+    from flash.api import Evaluation, Plan, Rescoring, Run, plan, report, train
 
 _compat.install()
 
@@ -20,6 +20,7 @@ __all__ = [
     "FlashError",
     "InputError",
     "Plan",
+    "Rescoring",
     "Run",
     "RunError",
     "plan",

@@ -185,7 +185,10 @@ NAMES = {
     },
     "flash.cli.arguments": {"refuse_used_output": "flash.launch"},
     "flash.cli.check": {"SHOWN_CHARACTERS": "flash.launch.verdict"},
-    "flash.cli.evaluate": {"run_evaluation": "flash.display.evaluation"},
+    "flash.cli.evaluate": {
+        "run_evaluation": "flash.display.evaluation",
+        "SHOWN_CHARACTERS": "flash.display.output",
+    },
     "flash.cli.hosted": {"work": "flash._compat.retired"},
     "flash.cli.image_template": {
         "TEMPLATES": "flash.cli.init",

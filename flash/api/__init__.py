@@ -1,7 +1,7 @@
 """The Python API. Each call takes the path that its command takes."""
 
-from flash.api.results import Evaluation, Plan
+from flash.api.results import Evaluation, Plan, Rescoring
 from flash.api.run import Run, report
 from flash.api.training import plan, train
 
-__all__ = ["Evaluation", "Plan", "Run", "plan", "report", "train"]
+__all__ = ["Evaluation", "Plan", "Rescoring", "Run", "plan", "report", "train"]

@@ -40,6 +40,35 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Scores:
+    mean: float | None
+    parts: dict[str, float]
+    errors: int
+    unscored: int
+    flat_groups: int
+    first_error: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Rescoring:
+    completions: int
+    changed: int
+    """How many got another reward."""
+    before: Scores
+    after: Scores
+    changed_groups: list[Record] = field(repr=False)
+    moved: list[Record] = field(repr=False)
+    """The completions that moved most, first."""
+    json: Record = field(repr=False)
+
+    @classmethod
+    def of(cls, result: Record) -> "Rescoring":
+        same = {key: result[key] for key in ("completions", "changed", "changed_groups", "moved")}
+        before, after = Scores(**result["before"]), Scores(**result["after"])
+        return cls(**same, before=before, after=after, json=result)
+
+
+@dataclass(frozen=True)
 class Evaluation:
     measure: Literal["reward", "loss", "teacher_kl"]
     rows: int

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from flash import launch
-from flash.api.results import Evaluation, Plan
+from flash.api.results import Evaluation, Plan, Rescoring
 from flash.api.values import PathLike, Values, plain
 from flash.config.load import Draft
 from flash.display.observer import ConsoleObserver
@@ -120,6 +120,23 @@ class Run:
         with hushed(quiet):
             request = Request(self._trained(values, EVALUATION_KEYS), options)
             return Evaluation.of(run_evaluation(request))
+
+    def rescore(
+        self,
+        values: Values | None = None,
+        *,
+        steps: int | range | str | None = None,
+        split: Literal["train", "eval"] | None = None,
+        quiet: bool = False,
+    ) -> Rescoring:
+        """As `flash runs rescore`."""
+        from flash.evaluation.rescoring.request import Request, step_range
+        from flash.evaluation.rescoring.rescore import rescore
+
+        chosen = step_range(self._step if steps is None else steps)
+        request = Request(self._run, plain(values or {}), chosen, split)
+        with hushed(quiet), waiting("reading the samples and the rows") as observe:
+            return Rescoring.of(rescore(request, observe))
 
     def export(
         self,

@@ -13,7 +13,7 @@ import typer
 
 from flash import launch
 from flash.channel import release_name
-from flash.cli import completion, logs, runs, samples
+from flash.cli import completion, logs, rescore, runs, samples
 from flash.cli.arguments import (
     AdapterWords,
     Algo,
@@ -41,7 +41,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-runs_app = typer.Typer(help="Look at, report on, cancel and resume runs.", no_args_is_help=True)
+runs_app = typer.Typer(
+    help="Look at, report on, rescore, cancel and resume runs.", no_args_is_help=True
+)
 app.add_typer(runs_app, name="runs")
 
 
@@ -240,6 +242,7 @@ runs_app.command("list")(runs.show_runs)
 runs_app.command("show")(runs.show_run)
 runs_app.command("logs")(logs.show_logs)
 runs_app.command("samples")(samples.show_samples)
+runs_app.command("rescore")(rescore.show_rescoring)
 runs_app.command("report")(runs.show_report)
 runs_app.command("cancel")(runs.cancel_run)
 

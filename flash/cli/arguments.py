@@ -42,6 +42,9 @@ AdapterWords = Annotated[
 ResumeWords = Annotated[
     list[str] | None, _run_and_values(help=f"{_RUN_OR_STEP}, and values such as train.steps=200.")
 ]
+RescoreWords = Annotated[
+    list[str] | None, _run_and_values(help=f"{_RUN_OR_STEP}, and values such as environment=FILE.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Detach = Annotated[
     bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from flash.display.evaluation import run_evaluation, side_name
-from flash.display.output import number, print_json, quote_block, say, table
+from flash.display.output import number, print_json, quote_block, say, shortened, table
 from flash.errors import count
 from flash.evaluation.comparison import SIDES
 from flash.evaluation.request import Request
@@ -11,7 +11,6 @@ from flash.launch.advice import short_path
 from flash.runs.jsonl import Record
 
 _LABELS = {"reward": "reward", "loss": "loss", "teacher_kl": "teacher KL"}
-SHOWN_CHARACTERS = 400
 
 
 def show_evaluation(request: Request, shown: int, as_json: bool) -> None:
@@ -65,11 +64,11 @@ def _print_examples(result: Record, shown: int) -> None:
         for row in rows[: min(shown, changed)]:
             change = " -> ".join(number(row[f"{side}_mean"]) for side in SIDES)
             say(f"\n{heading}: {Path(row['row']).name}, {change}", "bold")
-            quote_block(_clipped(row["prompt"]))
+            quote_block(shortened(row["prompt"]))
             is_loss = result["measure"] == "loss"
             for side in SIDES[:1] if is_loss else SIDES:
                 say("answer" if is_loss else side_name(result, side), "green")
-                quote_block(_clipped(_typical(row[side], row[f"{side}_mean"])["completion"]))
+                quote_block(shortened(_typical(row[side], row[f"{side}_mean"])["completion"]))
 
 
 def _print_verdict(result: Record) -> None:
@@ -93,8 +92,3 @@ def _print_verdict(result: Record) -> None:
 def _typical(samples: list[Record], mean: float) -> Record:
     scored = (sample for sample in samples if sample["value"] is not None)
     return min(scored, key=lambda sample: abs(sample["value"] - mean))
-
-
-def _clipped(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

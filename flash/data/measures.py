@@ -3,6 +3,7 @@
 import json
 from array import array
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from itertools import chain
 from typing import Any
 from zlib import crc32
@@ -19,6 +20,19 @@ def _plain(value: Any) -> str:
 
 
 _spell = json.JSONEncoder(default=_plain, skipkeys=True, check_circular=False).encode
+
+
+def row_checksum(example: Example) -> str:
+    """Of the columns and images that a reward gets, wherever their files are."""
+
+    def plain(value: Any) -> Any:
+        # A set's order differs from one process to the next.
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else _plain(value)
+
+    text = json.dumps(example.row, default=plain, skipkeys=True)
+    for image in example.images:
+        text = text.replace(json.dumps(str(image.path)), "") + image.digest
+    return blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 @dataclass

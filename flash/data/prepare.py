@@ -81,6 +81,25 @@ def prepare_data(
     return PreparedData(train, held_out, list(warnings))
 
 
+def source_conversations(
+    config: RunConfig,
+    source: str,
+    held_out: bool,
+    with_answers: bool,
+    log: ReadLog,
+    rows_hold_state: bool = False,
+) -> Iterator[Conversation]:
+    data = config.data
+    if source.startswith(TASK_PREFIX):
+        task = task_part(config.environment, source)
+        rows = task_rows(task, held_out, data.system_prompt is not None, log)
+        yield from read_conversations(rows, data, with_answers)
+        return
+    files = read_source(source, data, data.eval_split if held_out else data.split, log)
+    for rows, folder in zip(files, source_folders(source), strict=True):
+        yield from read_conversations(rows, data, with_answers, folder, log, rows_hold_state)
+
+
 class _Preparer:
     def __init__(
         self, config: RunConfig, chat: Chat, scratch: Path, algorithm: str, rows_hold_state: bool
@@ -97,7 +116,10 @@ class _Preparer:
         log, measures = ReadLog(), Measures(source, self._is_sft)
         seen = Fingerprints(self._config.data.eval_seed, self._rows_hold_state)
         max_rows = self._config.eval.max_rows if held_out else None
-        conversations = islice(self._conversations(source, held_out, log), max_rows)
+        read = source_conversations(
+            self._config, source, held_out, self._is_sft, log, self._rows_hold_state
+        )
+        conversations = islice(read, max_rows)
         path = self._scratch / ("eval" if held_out else "train")
         examples = ExampleStore.write(path, self._examples(conversations, measures, seen))
         measures.empty_rows = log.empty_rows
@@ -108,19 +130,6 @@ class _Preparer:
         self.warnings += log.warnings + log.counted + losses
         self.warnings += notices.repeats(seen.repeats(), examples)
         return Split(examples, measures), seen
-
-    def _conversations(self, source: str, held_out: bool, log: ReadLog) -> Iterator[Conversation]:
-        data = self._config.data
-        if source.startswith(TASK_PREFIX):
-            task = task_part(self._config.environment, source)
-            rows = task_rows(task, held_out, data.system_prompt is not None, log)
-            yield from read_conversations(rows, data, self._is_sft)
-            return
-        files = read_source(source, data, data.eval_split if held_out else data.split, log)
-        for rows, folder in zip(files, source_folders(source), strict=True):
-            yield from read_conversations(
-                rows, data, self._is_sft, folder, log, self._rows_hold_state
-            )
 
     def _examples(
         self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints

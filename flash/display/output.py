@@ -14,6 +14,7 @@ from rich.console import Console
 
 from flash.redact import redact, redact_values
 
+SHOWN_CHARACTERS = 400
 # In a notebook, Rich would make each line an HTML block, or draw bars that it cannot erase.
 _plain_console = partial(
     Console,
@@ -73,6 +74,11 @@ def growing(pieces: Iterable[str]) -> Iterator[str]:
 
 def quote_block(text: str) -> None:
     say(indent(text, "  | ", lambda _: True), "dim")
+
+
+def shortened(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 
 
 def print_notes(notes: Mapping[str, str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import FunctionPart, Part, TaskPart, split_environment
 from flash.data.store import Example
+from flash.environments import unstored
 from flash.environments.process import connect_to_parent
 from flash.environments.scorer import Scorer, finish
 from flash.environments.scores import Completion, Progress, Score, weighted_sum
@@ -52,8 +53,11 @@ class Reward:
         group = [Completion(each) if isinstance(each, str) else each for each in completions]
         if not group:
             return []
+        unstored.refused.clear()
         calls = [call for each in self._scorers for call in each.start(example, group, progress)]
         scores = finish(calls, self._runner)
+        if unstored.refused:
+            return [Score(error=unstored.refused[0])] * len(group)
         if not self._has_named_parts:
             return scores
         by_completion = (scores[index :: len(group)] for index in range(len(group)))

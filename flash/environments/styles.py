@@ -23,6 +23,7 @@ from flash.environments.scores import (
     as_score,
     with_extras,
 )
+from flash.environments.unstored import UnstoredIds
 from flash.errors import InputError, count, suggest
 
 PROVIDED_ARGUMENTS = ("completion", "prompt", "messages", "example", "images")
@@ -141,7 +142,7 @@ class UserFunction(Scorer):
         } | {
             "prompts": [deepcopy(prompt) for _ in completions],
             "completions": [deepcopy(c.messages) if as_messages else c.text for c in completions],
-            "completion_ids": [list(completion.token_ids) for completion in completions],
+            "completion_ids": [_copied(completion.token_ids) for completion in completions],
             "trainer_state": progress or _NoProgress(),
             "log_metric": logged.metric,
             "log_extra": logged.column,
@@ -199,6 +200,10 @@ class _Logged:
         # TRL turns None into NaN, so functions written for it give either.
         values = [None if _is_nan(each) else each for each in _listed(results, len(self._extras))]
         return list(map(with_extras, map(native_score, values), self._extras))
+
+
+def _copied(ids: Sequence[int]) -> Sequence[int]:
+    return ids if isinstance(ids, UnstoredIds) else list(ids)
 
 
 def _is_nan(value: Any) -> bool:

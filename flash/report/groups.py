@@ -12,6 +12,7 @@ from flash.runs.samples import samples_at
 # One batch takes no more than this share, so that the page spans the run.
 FEWEST_BATCHES = 8
 _OF_THE_GROUP = ("row", "prompt", "images", "attempt", "group", "draw", "replaced")
+_NOT_SHOWN = ("row_checksum", "max_steps")
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,14 @@ def _coarse_to_fine(length: int) -> Iterator[tuple[int, int]]:
 def _batch(run: RunDirectory, step: int, split: str, limit: int) -> tuple[Record, int]:
     groups: list[Record] = []
     batch, size = {"step": step, "split": split, "groups": groups, "is_cut": False}, 0
-    samples = samples_at(run, step, split)
+    samples, shared = samples_at(run, step, split), {*_OF_THE_GROUP, *_NOT_SHOWN, *batch}
     for _, alike in groupby(samples, lambda sample: (sample.get("attempt"), sample["group"])):
         if size >= limit:
             return batch | {"is_cut": True}, size
         members = list(alike)
         group = {key: members[0].get(key) for key in _OF_THE_GROUP}
         group["completions"] = [
-            {key: value for key, value in one.items() if key not in (*_OF_THE_GROUP, *batch)}
-            for one in members
+            {key: value for key, value in one.items() if key not in shared} for one in members
         ]
         groups.append(group)
         size += len(json.dumps(group))

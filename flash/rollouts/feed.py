@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from flash.data.measures import row_checksum
 from flash.data.order import rows_for_step, spare_rows
 from flash.engines.interface import Sampling
 from flash.environments.scores import Progress, Score
 from flash.rollouts.ahead import RunAhead
 from flash.rollouts.batch_collector import BatchCollector
 from flash.rollouts.episode_collector import EpisodeCollector
-from flash.rollouts.scored import Rollouts, is_flat
+from flash.rollouts.scored import Rollout, Rollouts, is_flat
 from flash.runs import jsonl
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
@@ -80,17 +81,17 @@ class RolloutFeed:
     def _record(
         self, occasion: Record, rollouts: Rollouts, draws: list[int] | None = None
     ) -> Rollouts:
-        def labels(index: int) -> Record:
-            replaced = {"replaced": True} if index >= len(rollouts.groups) else {}
-            return {"group": index, **({"draw": draws[index]} if draws else {}), **replaced}
+        def lines(index: int, group: list[Rollout]) -> list[Record]:
+            labels: Record = {"group": index, **({"draw": draws[index]} if draws else {})}
+            labels |= {"replaced": True} if index >= len(rollouts.groups) else {}
+            # With these, `flash runs rescore` gives a reward the same arguments again.
+            given = {"row_checksum": row_checksum(group[0].example), "max_steps": self._job.steps}
+            return [occasion | labels | rollout.as_json() | given for rollout in group]
 
+        groups = enumerate(rollouts.groups + rollouts.replaced)
         jsonl.append(
             self._job.run.samples_file,
-            (
-                {**occasion, **labels(index), **rollout.as_json()}
-                for index, group in enumerate(rollouts.groups + rollouts.replaced)
-                for rollout in group
-            ),
+            (line for index, group in groups if group for line in lines(index, group)),
         )
         played = rollouts.played
         self._guards.check_rollouts(rollouts.account.missing, rollouts.account.requested)

@@ -34,7 +34,12 @@ def last_samples(run: RunDirectory, number: int) -> list[Record]:
 
 
 def samples_at(run: RunDirectory, step: int, split: str) -> Iterator[Record]:
-    """Found by bisection, and read only as far as they are used."""
+    wanted = (step, SPLITS.index(split))
+    return takewhile(lambda sample: _place(sample) == wanted, samples_from(run, step, split))
+
+
+def samples_from(run: RunDirectory, step: int, split: str) -> Iterator[Record]:
+    """The first is found by bisection, and the rest are read only as far as they are used."""
     if not run.samples_file.is_file():
         return
     wanted = (step, SPLITS.index(split))
@@ -44,7 +49,7 @@ def samples_at(run: RunDirectory, step: int, split: str) -> Iterator[Record]:
             return next((_place(s) >= wanted for s in _from(file, offset)), True)
 
         start = bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_reached)
-        yield from takewhile(lambda sample: _place(sample) == wanted, _from(file, start))
+        yield from _from(file, start)
 
 
 def _place(sample: Record) -> tuple[int, int]:

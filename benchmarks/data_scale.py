@@ -1,10 +1,11 @@
-"""Times the preparation of generated rows, and reports the process's peak memory.
+"""Times the preparation of generated rows, their reuse, and the process's peak memory.
 
 python benchmarks/data_scale.py sft 1000000
 """
 
 import argparse
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from flash.config.schema import RunConfig
+from flash.data.cache import FOLDER_VARIABLE, prepare_or_reuse
 from flash.data.chat import Chat
-from flash.data.prepare import prepare_data
 from flash.models.files import locate_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,11 +41,12 @@ def main() -> None:
     arguments = parser.parse_args()
     chat = Chat(AutoTokenizer.from_pretrained(locate_model(MODEL)))
     with tempfile.TemporaryDirectory() as folder:
+        os.environ[FOLDER_VARIABLE] = folder
         source = Path(folder) / "rows.jsonl"
         write_rows(source, arguments.rows)
         config = RunConfig.model_validate({"model": MODEL, "data": {"train": str(source)}})
         before, wall, cpu = peak_mib(), time.perf_counter(), time.process_time()
-        train = prepare_data(config, chat, Path(folder), arguments.algorithm).train
+        train = prepare_or_reuse(config, chat, Path(folder), arguments.algorithm).train
         result = {
             "algorithm": arguments.algorithm,
             "rows": train.measures.rows,
@@ -55,6 +57,11 @@ def main() -> None:
             "peak_mib": peak_mib(),
             "scratch_mib": train.examples.path.stat().st_size >> 20,
         }
+        (scratch := Path(folder) / "again").mkdir()
+        wall, cpu = time.perf_counter(), time.process_time()
+        prepare_or_reuse(config, chat, scratch, arguments.algorithm)
+        result["reuse_seconds"] = round(time.perf_counter() - wall, 2)
+        result["reuse_cpu_seconds"] = round(time.process_time() - cpu, 2)
     print(json.dumps(result))
 
 

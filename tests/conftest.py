@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from contextlib import nullcontext
+from tempfile import TemporaryDirectory
 
 import pytest
 import yaml
@@ -39,6 +40,13 @@ def reward(completion):
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="How many seeds test_kills.py runs.")
+
+
+def pytest_configure(config):
+    """Keeps prepared data out of the real home folder."""
+    cache = TemporaryDirectory(prefix="flash-cache-")
+    os.environ["FLASH_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """Tokenises and measures the data before launch, so that no row can fail mid-run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -39,6 +39,8 @@ class PreparedData:
     train: Split
     eval: Split | None
     warnings: list[str]
+    has_images: bool = False
+    """Whether any row that was read has one, even a row that was dropped."""
 
     @property
     def splits(self) -> list[Split]:
@@ -61,10 +63,15 @@ def prepare_data(
     scratch: Path,
     algorithm: str = "grpo",
     rows_hold_state: bool = False,
+    on_rows: Callable[[int], None] | None = None,
 ) -> PreparedData:
-    """Whole conversations with their trained positions, or prompts, as the algorithm asks."""
+    """Whole conversations with their trained positions, or prompts, as the algorithm asks.
+
+    `on_rows` is told the number of rows in each batch that has been tokenised.
+    """
     data = config.data
     preparer = _Preparer(config, chat, scratch, algorithm, rows_hold_state)
+    preparer.on_rows = on_rows
     train, seen = preparer.read(data.train, held_out=False)
     if chat.processor and not preparer.has_images:
         preparer.warnings += notices.unread_images(train.measures, config)
@@ -78,7 +85,7 @@ def prepare_data(
     if algorithm_spec(algorithm).generates:
         _check_fills_a_step(train.measures, config)
     warnings = dict.fromkeys(preparer.warnings) | preparer.encoder.warnings
-    return PreparedData(train, held_out, list(warnings))
+    return PreparedData(train, held_out, list(warnings), preparer.has_images)
 
 
 def source_conversations(
@@ -111,6 +118,7 @@ class _Preparer:
         self.encoder = Encoder(chat, self._limit)
         self.warnings: list[str] = []
         self.has_images = False
+        self.on_rows: Callable[[int], None] | None = None
 
     def read(self, source: str, held_out: bool) -> tuple[Split, Fingerprints]:
         log, measures = ReadLog(), Measures(source, self._is_sft)
@@ -151,6 +159,8 @@ class _Preparer:
                         measures.add_to_checksums(conversation.row.values, example)
                         seen.add(conversation, self._config.data.system_prompt, images)
                         yield example
+                if self.on_rows:
+                    self.on_rows(len(batch))
 
     def _fit_prompt(
         self, conversation: Conversation, encoded: Encoded, measures: Measures

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from flash.display import output
 from flash.display.plan import print_headline, print_rental
 from flash.display.results import print_detached, print_done, print_stopped
-from flash.launch.observer import Outcome
+from flash.launch.observer import OnRows, Outcome
 from flash.runs.directory import RunDirectory
 
 if TYPE_CHECKING:
     from flash.supervision.supervisor import EventHandler
+
+ROWS_FOR_EACH_LINE = 50_000
 
 
 class ConsoleObserver:
@@ -25,6 +27,24 @@ class ConsoleObserver:
 
     def __init__(self) -> None:
         self._started = time.monotonic()
+
+    @contextmanager
+    def reading(self) -> Iterator[OnRows]:
+        done, status = 0, output.console.status("")
+
+        def on_rows(rows: int) -> None:
+            nonlocal done
+            done += rows
+            status.update(text := f"tokenising: {done:,} rows")
+            if output.console.is_interactive:
+                status.start()  # Not before, since a download draws its own bars.
+            elif done % ROWS_FOR_EACH_LINE < rows:
+                output.say(text)
+
+        try:
+            yield on_rows
+        finally:
+            status.stop()
 
     @contextmanager
     def progress(self, run: RunDirectory, algorithm: str, steps: int) -> Iterator["EventHandler"]:

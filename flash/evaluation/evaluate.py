@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flash.config.load import LoadedConfig
-from flash.data.prepare import prepare_data
+from flash.data.cache import prepare_or_reuse
 from flash.data.store import ExampleStore
 from flash.environments.process import python_module
 from flash.environments.scores import Progress
@@ -94,7 +94,8 @@ def _held_out(
     # Which rows a share comes to depends on which the run dropped, so it is read as the run did.
     (scratch / "as-trained").mkdir()
     as_trained = request.as_trained(planned.loaded.config.data.train)
-    data = prepare_data(as_trained, inputs.chat, scratch / "as-trained", request.trained.algorithm)
+    algorithm = request.trained.algorithm
+    data = prepare_or_reuse(as_trained, inputs.chat, scratch / "as-trained", algorithm)
     assert data.eval
     places = {example.place for example in data.eval.examples}
     held = source.subset("held", (n for n, example in enumerate(source) if example.place in places))

@@ -18,7 +18,7 @@ from flash.errors import InputError
 from flash.hardware.machine import this_machine
 from flash.hardware.requirements import gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, read_inputs, scratch_folder
-from flash.launch.observer import Observer
+from flash.launch.observer import Observer, OnRows
 from flash.launch.planning import PlannedRun, machine_findings, make_job, plan_run
 from flash.launch.verdict import Verdict
 from flash.models.files import has_weights
@@ -41,7 +41,8 @@ class CheckObserver(Observer, Protocol):
 
 def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | None) -> Verdict:
     with scratch_folder() as scratch, trial_pools(loaded) as pools:
-        inputs = read_inputs(loaded, scratch)
+        with observer.reading() as on_rows:
+            inputs = read_inputs(loaded, scratch, True, on_rows)
         check_pools(pools, loaded, inputs)
         assert inputs.chat and inputs.data
         store, probes = inputs.data.train.examples, []
@@ -108,10 +109,12 @@ def trial_pools(loaded: LoadedConfig) -> AbstractContextManager[Pools]:
     return start_pools(loaded.algorithm, loaded.config, workers=1)
 
 
-def plan_and_check(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+def plan_and_check(
+    loaded: LoadedConfig, scratch: Path, will_train: bool, on_rows: OnRows | None = None
+) -> PlannedRun:
     """The user's code loads in its own processes while this one reads the model and the data."""
     with trial_pools(loaded) as pools:
-        planned = plan_run(loaded, scratch, will_train)
+        planned = plan_run(loaded, scratch, will_train, on_rows)
         check_pools(pools, loaded, planned.inputs)
     return planned
 

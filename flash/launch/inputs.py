@@ -10,6 +10,7 @@ from flash.config.algorithms import algorithm_spec
 from flash.config.load import LoadedConfig
 from flash.config.rules import episode_keys, idle_keys, needs_distributions, token_limit
 from flash.config.schema import RunConfig
+from flash.data.cache import prepare_or_reuse
 from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
@@ -17,6 +18,7 @@ from flash.data.store import Example
 from flash.environments.episodes.spec import episode_spec
 from flash.errors import FlashError, KeyRefused
 from flash.launch.chat import read_chat
+from flash.launch.observer import OnRows
 from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, has_weights, locate_model
@@ -31,6 +33,7 @@ from flash.models.tokenizer import (
 from flash.plan.facts import Workload
 from flash.plan.refusals import check_workload
 from flash.plan.settings import relevant_pins
+from flash.remote.hosting import host_folder
 from flash.runs.directory import RunDirectory
 from flash.runs.job import TeacherSpec
 from flash.runs.setup import read_plan
@@ -84,12 +87,16 @@ def placed_refusals(loaded: LoadedConfig) -> Iterator[None]:
         raise loaded.origins.refuse(refusal.key, str(refusal)) from None
 
 
-def read_inputs(loaded: LoadedConfig, scratch: Path, will_run: bool = True) -> Inputs:
+def read_inputs(
+    loaded: LoadedConfig, scratch: Path, will_run: bool = True, on_rows: OnRows | None = None
+) -> Inputs:
     with placed_refusals(loaded):
-        return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run)
+        return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run, on_rows)
 
 
-def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: bool) -> Inputs:
+def _read_inputs(
+    algorithm: str, config: RunConfig, scratch: Path, will_run: bool, on_rows: OnRows | None
+) -> Inputs:
     folder = locate_model(config.model, revision=config.revision)
     commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
@@ -118,8 +125,10 @@ def _read_inputs(algorithm: str, config: RunConfig, scratch: Path, will_run: boo
         )
         vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
         ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
-        data = prepare_data(
-            config, chat, scratch, algorithm, bool(episodes and episodes.environment)
+        # A remote worker gets the data at a new path each time, so it could reuse nothing.
+        prepare = prepare_data if host_folder() else prepare_or_reuse
+        data = prepare(
+            config, chat, scratch, algorithm, bool(episodes and episodes.environment), on_rows
         )
         longest = max(split.measures.longest for split in data.splits)
         warnings += told + data.warnings + unread_template_kwargs(chat, config)

@@ -94,7 +94,9 @@ def _planned(loaded: LoadedConfig, observer: Observer) -> Iterator[tuple[Planned
         nullcontext(Path(mkdtemp(dir=shared))) if shared else scratch_folder() as scratch,
         backend_standing_by(loaded, scratch, observer.warn),
     ):
-        yield plan_and_check(loaded, scratch, will_train=True), scratch
+        with observer.reading() as on_rows:
+            planned = plan_and_check(loaded, scratch, will_train=True, on_rows=on_rows)
+        yield planned, scratch
 
 
 def _observe(job: Job, work: Callable[[EventHandler], None], observer: Observer) -> None:

@@ -1,5 +1,6 @@
 """How a launch tells its caller what is happening."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 Outcome = Literal["succeeded", "cancelled", "left running"]
 """A failure is raised instead."""
+OnRows = Callable[[int], None]
+"""Is told the number of rows in each batch that has been tokenised."""
 
 
 class StoppedFollowing(FlashError):
@@ -28,6 +31,9 @@ class Observer(Protocol):
 
     def status(self, activity: str, /) -> AbstractContextManager[object]:
         """Lasts as long as a slow activity that has no steps."""
+
+    def reading(self) -> AbstractContextManager[OnRows]:
+        """Lasts while the model is measured and the data is prepared."""
 
     def planned(self, planned: "PlannedRun") -> None: ...
 

@@ -15,6 +15,7 @@ from flash.hardware.gpus import Gpu, find_gpu
 from flash.hardware.machine import local_gpus, this_machine
 from flash.hardware.requirements import Finding, Use, gpu_findings, refuse_problems
 from flash.launch.inputs import Inputs, placed_refusals, read_inputs
+from flash.launch.observer import OnRows
 from flash.models.files import fetch_weights
 from flash.plan.embedded import plan_embedded
 from flash.plan.settings import Plan
@@ -56,11 +57,14 @@ class PlannedRun:
         }
 
 
-def plan_run(loaded: LoadedConfig, scratch: Path, will_train: bool) -> PlannedRun:
+def plan_run(
+    loaded: LoadedConfig, scratch: Path, will_train: bool, on_rows: OnRows | None = None
+) -> PlannedRun:
     findings: list[str] = []
     loaded = with_raw_overrides(loaded, will_train)
     machine, uses_verl = choose_machine(loaded, will_train, warn=findings.append)
-    planned = plan_on(machine, uses_verl, loaded, read_inputs(loaded, scratch, will_train))
+    inputs = read_inputs(loaded, scratch, will_train, on_rows)
+    planned = plan_on(machine, uses_verl, loaded, inputs)
     planned.warnings.extend(findings)
     return planned
 

@@ -10,6 +10,7 @@ from flash.errors import InputError
 from flash.hardware.gpus import Gpu
 from flash.launch.checks import check_pools, trial_pools
 from flash.launch.inputs import Inputs, read_inputs
+from flash.launch.observer import OnRows
 from flash.launch.planning import PlannedRun, machine_of, named_gpu, plan_on
 from flash.launch.rental import Rental, choose_rental
 from flash.remote.named_paths import named_paths
@@ -29,7 +30,13 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
 
 
-def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: int = 0) -> Preview:
+def preview(
+    loaded: LoadedConfig,
+    scratch: Path,
+    will_train: bool,
+    steps_done: int = 0,
+    on_rows: OnRows | None = None,
+) -> Preview:
     """Without `will_train` there is always a plan, or a refusal."""
     uses_verl = loaded.config.worker.backend != "embedded"
     if uses_verl and loaded.config.verl_overrides:
@@ -42,7 +49,7 @@ def preview(loaded: LoadedConfig, scratch: Path, will_train: bool, steps_done: i
         raise loaded.origins.refuse(absent, problem)
     if worker.place == "ray" and uses_verl and not (card or will_train):
         card = _card_of_the_cluster(loaded)
-    inputs = read_inputs(loaded, scratch, will_train)
+    inputs = read_inputs(loaded, scratch, will_train, on_rows)
     # The worker gets the commits that were checked here, however long the job is queued.
     loaded = replace(loaded, config=inputs.pinned(loaded.config))
     warnings = _try_the_environment(loaded, inputs) if will_train else []

@@ -26,7 +26,7 @@ class _Detach(BaseException):
 
 
 def train(loaded: LoadedConfig, observer: Observer, follow: bool = True) -> RunDirectory:
-    with _previewed(loaded) as seen:
+    with _previewed(loaded, observer) as seen:
         _announce(seen, observer)
         run = dispatch.start(seen, observer.say)
     observer.say(f"Run: {short_path(run.path)}")
@@ -41,7 +41,7 @@ def train(loaded: LoadedConfig, observer: Observer, follow: bool = True) -> RunD
 
 def resume(resumption: Resumption, observer: Observer) -> bool:
     """Only submits, since its caller owns the run. Returns whether there was anything to do."""
-    with _previewed(resumption.loaded, resumption.step) as seen:
+    with _previewed(resumption.loaded, observer, resumption.step) as seen:
         if seen.inputs and resumption.is_finished(seen.inputs.steps):
             return False
         _announce(seen, observer)
@@ -76,10 +76,12 @@ def await_result(run: RunDirectory, observer: Observer, follow: bool = True) -> 
 
 
 @contextmanager
-def _previewed(loaded: LoadedConfig, steps_done: int = 0) -> Iterator[Preview]:
+def _previewed(loaded: LoadedConfig, observer: Observer, steps_done: int = 0) -> Iterator[Preview]:
     dispatch.check_worker(loaded)
     with scratch_folder() as scratch:
-        yield preview(loaded, scratch, will_train=True, steps_done=steps_done)
+        with observer.reading() as on_rows:
+            seen = preview(loaded, scratch, will_train=True, steps_done=steps_done, on_rows=on_rows)
+        yield seen
 
 
 def _announce(seen: Preview, observer: Observer) -> None:

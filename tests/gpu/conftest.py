@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,11 @@ from benchmarks.workloads import SMALL_MODEL, Bench
 def pytest_addoption(parser):
     parser.addoption("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.addoption("--small-model", default=SMALL_MODEL)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["FLASH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def launch(
         steps_file = folder / "run" / "metrics.jsonl"
     else:
         command = [*python, "-m", f"benchmarks.{MODULES[side]}", str(task_file)]
-    environment = {name: str(caches / name) for name in CACHES}
+    environment = {name: str(caches / name) for name in (*CACHES, "FLASH_CACHE_DIR")}
     environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     watched = watch(command, environment, folder / "output.log", steps_file, task.steps)
     if len(watched.steps) < task.steps:

@@ -28,6 +28,7 @@ from flash.launch.inputs import Inputs
 from flash.launch.planning import PlannedRun
 from flash.launch.rental import Rental
 from flash.launch.resumption import Resumption
+from flash.launch.verdict import Verdict
 from flash.remote.job_spec import JobSpec
 from flash.rollouts.episode import Episode
 from flash.runs.directory import RunDirectory
@@ -129,4 +130,7 @@ def show_trial(
     pools: Pools, loaded: LoadedConfig, inputs: Inputs, scratch: Path, episodes: int | None
 ) -> None:
     if episodes != 0:
-        checks._check_with_model(pools, loaded, inputs, scratch, episodes, check._CheckObserver())
+        observer = check._CheckObserver()
+        verdict = Verdict(loaded, observer, inputs.steps)
+        checks._check_with_model(pools, verdict, inputs, scratch, episodes, observer)
+        verdict.refuse_problems()

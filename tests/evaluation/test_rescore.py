@@ -170,6 +170,16 @@ def test_an_older_runs_data_may_move_but_not_change(old_run, project, flash):
     assert (moved["steps"], moved["completions"], moved["changed"]) == ([2, 2], 16, 0)
 
 
+def test_a_stored_prompt_counts_if_the_rows_are_proven_and_else_must_match(old_run, project, flash):
+    Path("environment.py").write_text("def reward(prompt): return prompt.startswith('Now ')")
+    old_run.samples_file.write_bytes(old_run.samples_file.read_bytes().replace(b'"Say', b'"Now'))
+    assert flash("runs", "rescore", "run", "--json").json["after"]["mean"] == 1
+
+    (old_run.path / "inputs.json").unlink()
+    refused = flash("runs", "rescore", "run")
+    assert refused.code == 2 and "does not give the prompt of step 0, 'Now " in refused.err
+
+
 def test_only_what_an_older_run_stored_is_given(old_run, project, flash):
     Path("other.py").write_text("""
 def reward(completion_ids, trainer_state):

@@ -7,7 +7,7 @@ against the run's checksum of all its rows.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from os.path import commonprefix
 from pathlib import Path
@@ -48,24 +48,37 @@ class StoredRows:
         self._stores: dict[str, ExampleStore] = {}
         self._found: dict[_Wanted, int] = {}
         self.measures = Measures("")
-        self.warnings: list[str] = []
+        self._unproven: list[str] = []
         wanted = dict.fromkeys(map(self._wanted, samples))
         for key in dict.fromkeys(one.key for one in wanted):
             own = [one for one in wanted if one.key == key]
             self._stores[key] = ExampleStore.write(scratch / key, self._choose(key, own))
 
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"This run stored too little to prove that {key} is unchanged. Its prompts are "
+            "compared, but its other columns are taken as they are now."
+            for key in self._unproven
+        ]
+
     def example(self, sample: Record) -> Example:
         wanted = self._wanted(sample)
         (example,) = self._stores[wanted.key].take([self._found[wanted]])
-        # A description of the tools may come before it.
-        prompt = sample["prompt"]
-        if not prompt.endswith(message_text(example.messages[-1])) and MARK not in prompt:
-            raise InputError(
-                f"{sample['row']}: is not the prompt of step {sample['step']}, {prompt!r:.200}. "
-                f"Either {wanted.key} has changed, or an Environment's start() wrote that prompt, "
-                "and then a function cannot be given the episode's messages."
-            )
-        return example
+        prompt, (*earlier, last) = sample["prompt"], example.messages
+        # In an episode, a description of the tools may come before it.
+        is_episode = "turns" in sample
+        ending = prompt[-len(message_text(last)) :] if is_episode else prompt
+        if ending == message_text(last) or MARK in prompt or not sample["tokens"]:
+            return example
+        if not is_episode and wanted.key not in self._unproven and isinstance(last["content"], str):
+            # The row is the same, but the run's release made another prompt of it.
+            return replace(example, messages=[*earlier, last | {"content": prompt}])
+        cause = "an Environment's start() wrote that prompt, or " * is_episode
+        raise InputError(
+            f"{sample['row']}: does not give the prompt of step {sample['step']}, {prompt!r:.200}, "
+            f"so the reward cannot get the same messages: {cause}{wanted.key} has changed."
+        )
 
     def _wanted(self, sample: Record) -> _Wanted:
         has_own = sample["split"] == "eval" and self._request.config.data.eval
@@ -134,10 +147,7 @@ class StoredRows:
         # The checksum leaves out dropped rows, and only the tokenizer knows which those were.
         if checksum is not None and planned.get("dropped") == 0:
             raise self._changed(key, "its rows or their order differ")
-        self.warnings.append(
-            f"This run stored too little to prove that {key} is unchanged. Its prompts are "
-            "compared, but its other columns are taken as they are now."
-        )
+        self._unproven.append(key)
 
     def _source(self, key: str) -> str:
         data = self._request.config.data

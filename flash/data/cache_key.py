@@ -31,7 +31,10 @@ _LIBRARIES = (
 
 def recipe_key(config: RunConfig, chat: Chat, *arguments: object) -> str | None:
     """Of all but the rows. None where the result must not be kept."""
-    tokenizer, settings = chat.tokenizer, repr(attrgetter(*SETTINGS)(config))
+    # The template counts by its text, since a resume reads the run's own copy.
+    data = config.data.model_copy(update={"chat_template": None})
+    settings = repr(attrgetter(*SETTINGS)(config.model_copy(update={"data": data})))
+    tokenizer = chat.tokenizer
     # A tokenizer written in Python cannot be described, and a secret is never written down.
     is_plain = tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers.")
     if not is_plain or redact(settings) != settings:

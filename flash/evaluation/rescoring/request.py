@@ -92,6 +92,7 @@ class Request:
             for key, value in recorded.items()
             if key.startswith(("data.", "eval.")) and key not in _SOURCES
         }
+        reading["data.chat_template"] = None
         draft = replace(draft, given=given | {"model": "unused/unused"})
         return draft.set(reading, str(self.run.config_file))
 

@@ -62,6 +62,7 @@ MODULES = {
     "flash.data.markers": "flash.data.masks",
     "flash.data.readers.text": "flash.data.readers.delimited",
     "flash.environments.built_in.base": "flash.environments.scorer",
+    "flash.environments.episodes.calls": "flash._compat.calls",
     "flash.environments.episodes.wording": "flash.environments.episodes.renderer",
     "flash.environments.worker": "flash.environments.reward",
     "flash.plan.gpus": "flash.hardware.gpus",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
+from flash.data.call_forms import ToolCall
 from flash.data.prompts import Message
 
 LONGEST_NOTE = 2000
@@ -19,6 +20,8 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     is_begun: bool = True
     """False before an episode's first turn."""
+    calls: list[ToolCall] = field(default_factory=list)
+    """The last turn's, for the environment to make."""
 
     @property
     def messages(self) -> list[Message]:

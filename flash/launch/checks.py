@@ -11,6 +11,7 @@ from flash.config.schema import EngineConfig
 from flash.data.chat import Chat
 from flash.data.prepare import PreparedData
 from flash.engines.interface import Sampling
+from flash.environments.episodes.renderer import TurnRenderer
 from flash.environments.episodes.session import EpisodeError
 from flash.environments.pools import Pools, start_pools
 from flash.environments.probe import Probe, probe_reward
@@ -43,7 +44,7 @@ def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | No
     with scratch_folder() as scratch, trial_pools(loaded) as pools:
         with observer.reading() as on_rows:
             inputs = read_inputs(loaded, scratch, True, on_rows)
-        check_pools(pools, loaded, inputs)
+        warnings = check_pools(pools, loaded, inputs)
         assert inputs.chat and inputs.data
         store, probes = inputs.data.train.examples, []
         # Made-up completions are single turns, which an episode's reward never gets.
@@ -51,7 +52,7 @@ def run_checks(loaded: LoadedConfig, observer: CheckObserver, episodes: int | No
             encode = partial(inputs.chat.tokenizer.encode, add_special_tokens=False)
             probes = probe_reward(pools.rewards, store.take(range(min(2, len(store)))), encode)
         observer.read(inputs.chat, inputs.data, pools, probes)
-        for warning in inputs.warnings:
+        for warning in inputs.warnings + warnings:
             observer.warn(warning)
         verdict = Verdict(loaded, observer, inputs.steps)
         verdict.judge_data(inputs.data)
@@ -115,20 +116,21 @@ def plan_and_check(
     """The user's code loads in its own processes while this one reads the model and the data."""
     with trial_pools(loaded) as pools:
         planned = plan_run(loaded, scratch, will_train, on_rows)
-        check_pools(pools, loaded, planned.inputs)
+        planned.warnings.extend(check_pools(pools, loaded, planned.inputs))
     return planned
 
 
-def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
-    """Refuses code that does not load, or that the data does not suit."""
+def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> list[str]:
+    """Refuses code that does not load, or that the data or model does not suit. Returns warnings."""
     if inputs.data and pools.rewards:
         for split in inputs.data.splits:
             pools.rewards.check_columns(split.measures.columns)
     if not (inputs.data and inputs.chat and (pool := pools.environments)):
-        return
+        return []
     spec = loaded.algorithm_spec
     if spec.needs_reward and not pools.rewards and "score" not in pool.info.methods:
         raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
+    warnings = TurnRenderer(inputs.chat, inputs.end_tokens).check_calls() if pool.info.tools else []
     runner = EpisodeRunner(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
     for split in inputs.data.splits:
         pool.check_columns(split.measures.columns)
@@ -138,6 +140,7 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> None:
                 runner.opened(longest, longest.messages)
             except EpisodeError as error:
                 raise InputError(f"{longest.place}: {error}") from None
+    return warnings
 
 
 def play_trial(

@@ -81,7 +81,7 @@ def _card_of_the_cluster(loaded: LoadedConfig) -> Gpu:
 def _try_the_environment(loaded: LoadedConfig, inputs: Inputs) -> list[str]:
     try:
         with trial_pools(loaded) as pools:
-            check_pools(pools, loaded, inputs)
+            return check_pools(pools, loaded, inputs)
     except InputError as error:
         # The worker may well have a package, a file, a variable or a server that is not here.
         lacks = ("NotFoundError", "ImportError", "KeyError", "MCP server")

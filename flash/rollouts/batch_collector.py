@@ -38,7 +38,8 @@ class _Completion:
         return Completion(text, token_ids=output.tokens)
 
     def _read(self) -> tuple[Generated, str, bool]:
-        self._reading = self._reading or read_turn(self._chat, self._output, self._sampling)
+        asked = self._example.tokens, self._example.tools
+        self._reading = self._reading or read_turn(self._chat, self._output, self._sampling, *asked)
         return self._reading
 
 

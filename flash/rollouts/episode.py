@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flash.config.schema import RolloutConfig
+from flash.data.call_forms import ToolCall
 from flash.data.chat import Chat
 from flash.data.images import Image, expand
 from flash.data.prompts import Message
+from flash.data.replies import reader_of
 from flash.data.store import Example
 from flash.engines.interface import Sampling
 from flash.environments.episodes.pool import EpisodeHandle, EpisodePool
@@ -81,7 +83,7 @@ class EpisodeRunner:
         self, chat: Chat, end_tokens: list[int], limits: RolloutConfig, pool: EpisodePool | None
     ) -> None:
         self._chat, self._limits, self._pool = chat, limits, pool
-        self._wording = TurnRenderer(chat, end_tokens)
+        self._end_tokens, self._renderer = end_tokens, TurnRenderer(chat, end_tokens)
 
     async def play(self, example: Example, sampling: Sampling, generate: Generate) -> Episode:
         """Raises Lost. Where a reward function scores the episode, that is left to the caller."""
@@ -112,8 +114,8 @@ class EpisodeRunner:
         offered = self._pool.info.tools if self._pool else []
         if messages == example.messages and not offered:
             return example
-        messages, tools = self._wording.prompt(messages, offered or example.tools or [])
-        (tokens,) = self._chat.encode([self._wording.render(messages, tools)])
+        messages, tools = self._renderer.prompt(messages, offered or example.tools or [])
+        (tokens,) = self._chat.encode([self._renderer.render(messages, tools)])
         try:
             tokens = expand(tokens, example.images)
         except ValueError:
@@ -134,7 +136,8 @@ class EpisodeRunner:
         episode.turns.append({"role": "assistant", "content": episode.text})
         if episode.ended == "tokens" and len(episode.tokens) >= sampling.max_tokens:
             return False
-        answer: Answer = await seat.call("answer", episode.completion)
+        so_far = replace(episode.completion, calls=self._calls(episode))
+        answer: Answer = await seat.call("answer", so_far)
         episode.tool_calls += len(answer.calls)
         episode.tool_errors += answer.failed_calls
         if calls := [call.as_message_part() for call in answer.calls if not call.problem]:
@@ -144,8 +147,8 @@ class EpisodeRunner:
         if episode.turn_count >= self._limits.max_turns:
             episode.ended = "turns"
             return False
-        shown = self._wording.replies(answer.replies)
-        tokens = self._wording.between_turns(episode.tokens[-1], shown)
+        shown = self._renderer.replies(answer.replies)
+        tokens = self._renderer.between_turns(episode.tokens[-1], shown)
         if len(episode.tokens) + len(tokens) >= sampling.max_tokens:
             episode.ended = "tokens"
             return False
@@ -153,12 +156,22 @@ class EpisodeRunner:
         episode.add_replies(tokens, shown)
         return True
 
+    def _calls(self, episode: Episode) -> list[ToolCall]:
+        """From the tokens, since the text lacks the special ones that mark a call."""
+        if not (self._pool and (tools := self._pool.info.tools)):
+            return []
+        *_, (context, _, tokens) = episode.sampled_turns()
+        body = tokens[:-1] if tokens[-1] in self._end_tokens else tokens
+        return reader_of(self._chat).read(body, tools, context).calls
+
     async def _sample(self, episode: Episode, sampling: Sampling, generate: Generate) -> None:
         room = sampling.max_tokens - len(episode.tokens)
         if self._pool and self._limits.max_turn_tokens:
             room = min(room, self._limits.max_turn_tokens)
         context, images = episode.example.tokens + episode.tokens, episode.example.images
         turn = await generate(context, replace(sampling, max_tokens=room), images)
-        kept, text, is_cut_off = read_turn(self._chat, turn, sampling)
+        kept, text, is_cut_off = read_turn(
+            self._chat, turn, sampling, context, episode.example.tools
+        )
         episode.add_turn(turn, len(kept.tokens), text)
         episode.ended = "tokens" if is_cut_off else "done"

@@ -1,13 +1,14 @@
 """Samples single turns for many episodes at once, as each becomes ready."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from flash.data.chat import Chat
 from flash.data.images import Image
+from flash.data.replies import reader_of
 from flash.engines.interface import Generated, Sampler, Sampling, Stream
 from flash.rollouts.ledger import check_finite
 
@@ -33,11 +34,20 @@ class Turn(Generated):
     """For each token, the step whose weights sampled it."""
 
 
-def read_turn(chat: Chat, output: Generated, sampling: Sampling) -> tuple[Generated, str, bool]:
+def read_turn(
+    chat: Chat,
+    output: Generated,
+    sampling: Sampling,
+    prompt: Sequence[int] = (),
+    tools: list[Any] | None = None,
+) -> tuple[Generated, str, bool]:
     """The turn up to its end, its text, and whether a token limit cut it off."""
     has_ended = output.tokens[-1] in sampling.end_tokens
     body = output.tokens[:-1] if has_ended else output.tokens
     length, text, has_stopped = chat.cut_at_stop(body, sampling.stop)
+    if (tagged := reader_of(chat).tagged(body[:length], tools, prompt)) is not None:
+        # The last token may run past the stop string.
+        text = tagged.removesuffix(chat.decode(body[:length])[len(text) :])
     if has_stopped:
         output = Generated(output.tokens[:length], output.logprobs[:length])
     return output, text, not (has_ended or has_stopped)

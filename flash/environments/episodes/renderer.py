@@ -2,16 +2,27 @@
 
 import json
 import re
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
+from flash.data.call_forms import EXAMPLE, NAME
 from flash.data.chat import Chat
 from flash.data.prompts import Message, message_text
-from flash.environments.episodes.calls import EXAMPLE
 from flash.environments.episodes.session import EpisodeError
-from flash.errors import first_line
+from flash.environments.episodes.template_calls import (
+    MARK,
+    QUESTION,
+    made_up_result,
+    made_up_tool,
+    write_calls,
+)
+from flash.errors import InputError, first_line
 
-_MARK = "Qxplain7"
-_BEFORE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+_ANSWERED = [QUESTION, {"role": "assistant", "content": MARK}]
+_RESULT = "Qxresult7"
+CLOSING_TOKENS = 3
+"""A template may put a space, or the end of a message, before the token that ends a turn."""
 
 
 def describe_tools(messages: list[Message], tools: list[Any]) -> list[Message]:
@@ -29,12 +40,30 @@ class TurnRenderer:
         added = chat.tokenizer.added_tokens_decoder.values()
         specials = [token.content for token in added if token.special and token.content[1:]]
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        no_arguments = {"type": "object", "properties": {}}
-        probe = {"name": _MARK, "description": "", "parameters": no_arguments}
-        self._shows_tools = self._shows(_BEFORE[:1], [{"type": "function", "function": probe}])
-        self._shows_system = self._shows([{"role": "system", "content": _MARK}, _BEFORE[0]])
-        answered = [_BEFORE[0], {"role": "assistant", "content": "Hi"}]
-        self._shows_results = self._shows([*answered, _result(_MARK)])
+        self._shows_tools = self._shows(MARK, [QUESTION], [made_up_tool(MARK)])
+        self._shows_system = self._shows(MARK, [{"role": "system", "content": MARK}, QUESTION])
+        self._written = write_calls(chat, [made_up_result(_RESULT)])
+        self._shows_results = (
+            _RESULT in self._written.text
+            if self._written
+            else self._shows(_RESULT, [*_ANSWERED, made_up_result(_RESULT)])
+        )
+
+    def check_calls(self) -> list[str]:
+        """Returns warnings. A call that is not read would end its episode, as an answer does."""
+        if self._written and self._written.end is None:
+            written = self._written.text.partition(_RESULT)[0].replace(MARK, "Brest").strip()
+            raise InputError(
+                "The model's chat template writes tool calls in a form that Flash cannot read: "
+                f"{written!r:.300}. Use another model, or set data.chat_template to a template "
+                f"that writes {EXAMPLE}."
+            )
+        if self._written or not self._shows_tools:
+            return []
+        return [
+            "The model's chat template lists tools but writes no calls, so Flash cannot check "
+            "that it reads this model's. See that tool_calls is above 0 in the first steps."
+        ]
 
     def prompt(
         self, messages: list[Message], tools: list[Any]
@@ -56,7 +85,7 @@ class TurnRenderer:
         if not any(message["role"] == "tool" for message in safe):
             return safe
         if self._shows_results:
-            return [_result("") | m if m["role"] == "tool" else m for m in safe]
+            return [_result(m, n) if m["role"] == "tool" else m for n, m in enumerate(safe)]
         texts = (
             f"<tool_response>\n{m['content']}\n</tool_response>"
             if m["role"] == "tool"
@@ -67,13 +96,15 @@ class TurnRenderer:
 
     def between_turns(self, last_token: int, replies: list[Message]) -> list[int]:
         """What the template writes between one sampled turn and the next."""
-        text = self.render([*_BEFORE, *replies], None).partition(_MARK)[2]
-        if not text:
-            raise EpisodeError("The model's chat template leaves out earlier turns' text.")
-        tokens = list(self._chat.tokenizer(text, add_special_tokens=False)["input_ids"])
-        # Some templates put a space before the token that closes a turn.
-        closing = [index for index, token in enumerate(tokens[:2]) if token in self._end_tokens]
-        return tokens[closing[0] + 1 :] if closing and last_token in self._end_tokens else tokens
+        tokens = self._tokens(self._after_turn(replies))
+        if last_token not in self._end_tokens:
+            return tokens
+        # The sampled end token stands for the template's, even where the two differ.
+        first = tokens[:CLOSING_TOKENS]
+        closing = [n for n, token in enumerate(first) if token == last_token] or [
+            n for n, token in enumerate(first) if token in self._closings
+        ]
+        return tokens[closing[0] + 1 :] if closing else tokens
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> str:
         try:
@@ -83,9 +114,32 @@ class TurnRenderer:
                 f"The model's chat template refuses the environment's messages: {first_line(error)}"
             ) from None
 
-    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
+    def _after_turn(self, replies: list[Message]) -> str:
+        """Results follow calls, since some templates close such a turn in another way."""
+        if self._written and replies[0]["role"] == "tool":
+            written = write_calls(self._chat, replies)
+            if written and written.end is not None:
+                return written.text[written.end :]
+        if text := self.render([*_ANSWERED, *replies], None).partition(MARK)[2]:
+            return text
+        raise EpisodeError("The model's chat template leaves out earlier turns' text.")
+
+    @cached_property
+    def _closings(self) -> set[int]:
+        """The tokens that only close a turn. GLM's and Gemma 4's end tokens may open the next."""
+        closings = set()
+        for turns in (_ANSWERED, [QUESTION | {"content": MARK}]):
+            with suppress(Exception):  # A template is a program, and may raise anything.
+                marker = self._special.search(self._chat.render(turns).partition(MARK)[2])
+                closings |= set(self._tokens(marker[0] if marker else ""))
+        return closings
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self._chat.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def _shows(self, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
         try:
-            return _MARK in self.render(messages, tools)
+            return text in self.render(messages, tools)
         except EpisodeError:
             return False
 
@@ -94,6 +148,8 @@ class TurnRenderer:
         return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", whole)
 
 
-def _result(text: str) -> Message:
-    # Mistral's templates insist on an id of nine characters.
-    return {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": text}
+def _result(message: Message, number: int) -> Message:
+    """The model wrote the name and the id, and some templates put them in the turn's header."""
+    fits = {"name": NAME, "tool_call_id": "[A-Za-z0-9]{9}"}
+    kept = {k: v for k, v in message.items() if k not in fits or re.fullmatch(fits[k], str(v))}
+    return made_up_result("", number) | kept

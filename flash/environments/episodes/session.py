@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from flash.data.call_forms import ToolCall
 from flash.data.prompts import Message
 from flash.data.store import Example
-from flash.environments.episodes.calls import Call, parse_calls
 from flash.environments.episodes.limits import Failed, Runner, TimedOut
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.episodes.tools import BadCall, Tool, file_tools, function_tool
@@ -44,7 +44,7 @@ class EnvironmentInfo:
 class Answer:
     replies: list[Message]
     """None of them ends the episode."""
-    calls: list[Call]
+    calls: list[ToolCall]
     failed_calls: int = 0
 
 
@@ -121,10 +121,11 @@ class Session:
         return self._example.messages
 
     async def answer(self, so_far: Completion) -> Answer:
-        if calls := parse_calls(so_far.text, self._loaded.tools) if self._loaded.tools else []:
+        if calls := so_far.calls:
             results = await asyncio.gather(*map(self._use_tool, calls))
             replies = [
                 {"role": "tool", "name": call.name, "content": self._clipped(text)}
+                | ({"tool_call_id": call.id} if call.id else {})
                 for call, (text, _) in zip(calls, results, strict=True)
             ]
             return Answer(replies, calls, sum(has_failed for _, has_failed in results))
@@ -153,7 +154,7 @@ class Session:
         except Failed as failure:
             raise EpisodeError(failure.report) from None
 
-    async def _use_tool(self, call: Call) -> tuple[str, bool]:
+    async def _use_tool(self, call: ToolCall) -> tuple[str, bool]:
         """What the model reads, and whether that is an error."""
         limit = self._loaded.spec.tools.timeout_seconds
         try:
@@ -167,7 +168,7 @@ class Session:
             fault = failure.summary.removeprefix("BadCall: ")
         return f"Error: {fault}", True
 
-    def _bound(self, call: Call) -> Callable[[], Any]:
+    def _bound(self, call: ToolCall) -> Callable[[], Any]:
         tools = self._loaded.tools
         if call.problem:
             raise BadCall(call.problem)

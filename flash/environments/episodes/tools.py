@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from flash.config.paths import split_environment
-from flash.environments.episodes.calls import Call, loaded_or_text
+from flash.data.call_forms import ToolCall
 from flash.environments.user_code import import_file, public_functions
 from flash.errors import InputError, first_line, suggest
 
@@ -37,10 +37,8 @@ class Tool:
         described = {"name": self.name, "description": self.description}
         return {"type": "function", "function": described | {"parameters": self.parameters}}
 
-    def arguments(self, call: Call) -> dict[str, Any]:
-        given = call.arguments
-        if call.is_untyped:
-            given = {name: self._typed(name, text) for name, text in given.items()}
+    def arguments(self, call: ToolCall) -> dict[str, Any]:
+        given = call.with_types(self.parameters).arguments
         if self.checker is None:
             return given
         try:
@@ -50,11 +48,6 @@ class Tool:
             raise BadCall(f"bad arguments for {self.name}. {'; '.join(faults)}") from None
         fields = self.checker.model_fields
         return {str(fields[key].alias): getattr(checked, key) for key in checked.model_fields_set}
-
-    def _typed(self, name: str, text: str) -> Any:
-        schema = self.parameters.get("properties", {}).get(name, {})
-        takes_text = any(one.get("type") == "string" for one in schema.get("anyOf", [schema]))
-        return text if takes_text else loaded_or_text(text)
 
 
 def function_tool(function: Callable[..., Any], is_method: bool = False) -> Tool:

@@ -13,7 +13,8 @@ __all__ = ["EXAMPLE", "Call", "loaded_or_text", "parse_calls"]
 
 def parse_calls(text: str, names: Collection[str] = ()) -> list[Call]:
     text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
-    if calls := [call for part in split_reply(text, [*names] or [""]) for call in part.calls]:
+    parts = (p for p in split_reply(text, [*names] or [""]) if not p.text.startswith("<function="))
+    if calls := [call for part in parts for call in part.calls]:
         return [Call(call.name, call.arguments, call.is_untyped, call.problem) for call in calls]
     # Mistral's calls end the turn, each with a name, perhaps an id, and the arguments.
     either = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from json import JSONDecodeError
 from typing import Any
 
 from flash.data.literals import Scanner, checked, loaded_or_text, typed
@@ -24,7 +25,7 @@ class ToolCall:
     problem: str | None = None
     """Why it cannot be made, in words for the model."""
     id: str | None = None
-    """Where the model wrote one, as some of Mistral's do."""
+    """Where the model wrote one of nine characters, as some of Mistral's do."""
 
     def with_types(self, parameters: dict[str, Any]) -> "ToolCall":
         if not self.is_untyped:
@@ -47,17 +48,19 @@ class CallForm:
 
     def read(self, scanner: Scanner) -> list[ToolCall]:
         """From just after the opening. What cannot be read is a call with a problem."""
-        start = scanner.position
-        with suppress(ValueError, RecursionError):
-            calls = self.read_body(scanner)
-            checked([[call.name, call.arguments, call.id] for call in calls])
-            if calls:
+        start, fault = scanner.position, "cannot be read"
+        try:
+            if calls := self.read_body(scanner):
+                checked([[call.name, call.arguments] for call in calls])
                 scanner.accept(self.closing)
                 return calls
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, JSONDecodeError) and self.advice in (_AS_JSON, _AS_HERMES):
+                fault = "is not valid JSON"
         end = re.compile(rf"{self.closing}|(?={self.opening})|\Z").search(scanner.text, start)
         assert end
         scanner.position = end.end()
-        return [ToolCall("", problem=f"the call cannot be read. {self.advice}")]
+        return [ToolCall("", problem=f"the call {fault}. {self.advice}")]
 
 
 def _named(name: Any, arguments: Any, call_id: Any = None) -> ToolCall:
@@ -65,7 +68,8 @@ def _named(name: Any, arguments: Any, call_id: Any = None) -> ToolCall:
         arguments = loaded_or_text(arguments)
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError(name)
-    return ToolCall(name, arguments, id=call_id if isinstance(call_id, str) else None)
+    is_usable = isinstance(call_id, str) and re.fullmatch("[A-Za-z0-9]{9}", call_id)
+    return ToolCall(name, arguments, id=call_id if is_usable else None)
 
 
 def _json_values(scanner: Scanner) -> list[Any]:

@@ -13,7 +13,7 @@ _MESSAGE_END = r"<\|(?:end|eom|eot|return)\|>|(?=<\|start\|>)"
 _REASONING = {
     r"(?:^|(?<=>))[ \t]*<think>": "</think>",
     r"\[THINK\]": r"\[/THINK\]",
-    r"<\|channel>(?:thought\b)?": r"<channel\|>",
+    r"<\|channel>(?:thought)?": r"<channel\|>",
     r"<\|content_thinking\|>": r"<\|end_message\|>",
 }
 # gpt-oss and Muse write a turn as several messages, whose headers give a channel or a recipient.
@@ -24,8 +24,10 @@ _HEADER = (
 )
 _NOT_TOOLS = ("", "user", "commentary", "assistant")
 _CALL = re.compile("|".join(form.opening for form in FORMS))
+# GLM's templates write </think> alone for a turn without reasoning.
+_ANSWER = r"<\|(?:content_text|message_model)\|>|\A\s*</think>"
 _MARKER = re.compile(
-    "|".join([_HEADER, *_REASONING, _CALL.pattern, r"<\|(?:content_text|message_model)\|>"]),
+    "|".join([_HEADER, *_REASONING, _CALL.pattern, _ANSWER]),
     re.MULTILINE,
 )
 _TAG = re.compile(rf"{_HEADER}|<\|channel>thought|<[^<>\s]+>|\[/?[A-Z_]+\]")

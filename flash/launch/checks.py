@@ -121,7 +121,7 @@ def plan_and_check(
 
 
 def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> list[str]:
-    """Refuses code that does not load, or that the data or model does not suit. Returns warnings."""
+    """Refuses code that does not load or suit the data and the model, and returns warnings."""
     if inputs.data and pools.rewards:
         for split in inputs.data.splits:
             pools.rewards.check_columns(split.measures.columns)

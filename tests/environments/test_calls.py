@@ -2,11 +2,11 @@ import json
 from typing import Annotated, Literal
 
 import pytest
+from flash.environments.episodes.calls import Call, parse_calls
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from flash.environments.episodes.calls import Call, parse_calls
 from flash.environments.episodes.tools import BadCall, function_tool
 from flash.errors import InputError
 

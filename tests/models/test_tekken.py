@@ -2,10 +2,10 @@
 
 import openai
 import pytest
+from flash.environments.episodes.calls import Call, parse_calls
 from transformers import AutoTokenizer
 
 from flash import api
-from flash.environments.episodes.calls import Call, parse_calls
 from tests import tiny
 from tests.data.test_tekken import TURNS, assets, mistrals  # noqa: F401
 from tests.tekken import save_tekken

@@ -42,7 +42,7 @@ class TurnRenderer:
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._shows_tools = self._shows(MARK, [QUESTION], [made_up_tool(MARK)])
         self._shows_system = self._shows(MARK, [{"role": "system", "content": MARK}, QUESTION])
-        self._written = write_calls(chat, [made_up_result(_RESULT)])
+        self._written = write_calls(chat, [made_up_result(_RESULT)], 1)
         self._shows_results = (
             _RESULT in self._written.text
             if self._written
@@ -117,12 +117,18 @@ class TurnRenderer:
     def _after_turn(self, replies: list[Message]) -> str:
         """Results follow calls, since some templates close such a turn in another way."""
         if self._written and replies[0]["role"] == "tool":
-            written = write_calls(self._chat, replies)
+            written = write_calls(self._chat, replies, None if self._takes_several else 1)
             if written and written.end is not None:
                 return written.text[written.end :]
         if text := self.render([*_ANSWERED, *replies], None).partition(MARK)[2]:
             return text
         raise EpisodeError("The model's chat template leaves out earlier turns' text.")
+
+    @cached_property
+    def _takes_several(self) -> bool:
+        """Llama's and gpt-oss's templates write one call in a turn."""
+        written = write_calls(self._chat, [made_up_result(_RESULT, n) for n in range(2)], 2)
+        return written is not None and written.text.partition(_RESULT)[0].count(MARK) == 2
 
     @cached_property
     def _closings(self) -> set[int]:
@@ -149,7 +155,6 @@ class TurnRenderer:
 
 
 def _result(message: Message, number: int) -> Message:
-    """The model wrote the name and the id, and some templates put them in the turn's header."""
-    fits = {"name": NAME, "tool_call_id": "[A-Za-z0-9]{9}"}
-    kept = {k: v for k, v in message.items() if k not in fits or re.fullmatch(fits[k], str(v))}
-    return made_up_result("", number) | kept
+    """The model wrote the name, and some templates put it in the turn's header."""
+    result = made_up_result("", number) | message
+    return result if re.fullmatch(NAME, str(result["name"])) else result | {"name": "tool"}

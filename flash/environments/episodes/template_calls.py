@@ -39,29 +39,32 @@ def made_up_result(text: str, number: int = 0) -> Message:
     return {"role": "tool", "name": "tool", "tool_call_id": f"call{number:05}", "content": text}
 
 
-def write_calls(chat: Chat, replies: list[Message]) -> WrittenCalls | None:
-    """With a call for each result among the replies. None if the template writes no calls."""
-    results = [reply for reply in replies if reply["role"] == "tool"]
-    # Llama's take one call a turn. DeepSeek's want the arguments as text, and some no content.
-    for asked in (results, results[:1]):
-        for content, arguments in (("", _ARGUMENTS), (None, json.dumps(_ARGUMENTS))):
-            calls = [
-                {
-                    "id": result["tool_call_id"],
-                    "type": "function",
-                    "function": {"name": result["name"], "arguments": arguments},
-                }
-                for result in asked
-            ]
-            turn = {"role": "assistant", "content": content, "tool_calls": calls}
-            try:
-                whole = chat.render_prompt([QUESTION, turn, *replies])
-                answered = chat.render([QUESTION, {"role": "assistant", "content": MARK}])
-            except Exception:  # A template is a program, and may raise anything.
-                continue
-            if MARK in whole:
-                prompt = whole_tags(whole[: shared_length(whole, answered)])
-                return _read_back(left_open(prompt) + whole[len(prompt) :], asked)
+def write_calls(chat: Chat, replies: list[Message], most: int | None) -> WrittenCalls | None:
+    """With a call for each of the first results. None if the template writes no such calls."""
+    results = [reply for reply in replies if reply["role"] == "tool"][:most]
+    # DeepSeek's want the arguments as text, and some no content.
+    for content, arguments in (
+        ("", _ARGUMENTS),
+        ("", json.dumps(_ARGUMENTS)),
+        (None, json.dumps(_ARGUMENTS)),
+    ):
+        calls = [
+            {
+                "id": result["tool_call_id"],
+                "type": "function",
+                "function": {"name": result["name"], "arguments": arguments},
+            }
+            for result in results
+        ]
+        turn = {"role": "assistant", "content": content, "tool_calls": calls}
+        try:
+            whole = chat.render_prompt([QUESTION, turn, *replies])
+            answered = chat.render([QUESTION, {"role": "assistant", "content": MARK}])
+        except Exception:  # A template is a program, and may raise anything.
+            continue
+        if MARK in whole:
+            prompt = whole_tags(whole[: shared_length(whole, answered)])
+            return _read_back(left_open(prompt) + whole[len(prompt) :], results)
     return None
 
 

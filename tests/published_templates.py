@@ -22,7 +22,7 @@ needs_templates = pytest.mark.skipif(not NAMES, reason="'make test' fetches them
 # By the start of a template's name: the first token, then those that end generation.
 _FAMILIES = {
     "cohere": ("<BOS_TOKEN>", "<|END_OF_TURN_TOKEN|>"),
-    "deepseek": ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+    "deepseek": ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
     ("gemma4", "diffusion_gemma"): ("<bos>", "<eos>", "<turn|>", "<|tool_response>"),
     "gemma": ("<bos>", "<eos>", "<end_of_turn>"),
     "glm": (None, "<|endoftext|>", "<|user|>", "<|observation|>"),

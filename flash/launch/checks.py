@@ -130,7 +130,9 @@ def check_pools(pools: Pools, loaded: LoadedConfig, inputs: Inputs) -> list[str]
     spec = loaded.algorithm_spec
     if spec.needs_reward and not pools.rewards and "score" not in pool.info.methods:
         raise InputError(f"{pool.spec}: has no score(), which {spec.title} learns from. Add one.")
-    warnings = TurnRenderer(inputs.chat, inputs.end_tokens).check_calls() if pool.info.tools else []
+    warnings = []
+    if pool.info.tools and not pool.spec.names_tools:
+        warnings = TurnRenderer(inputs.chat, inputs.end_tokens).check_calls()
     runner = EpisodeRunner(inputs.chat, inputs.end_tokens, loaded.config.rollout, pool)
     for split in inputs.data.splits:
         pool.check_columns(split.measures.columns)

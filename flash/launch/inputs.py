@@ -15,8 +15,9 @@ from flash.data.chat import Chat
 from flash.data.order import steps_per_epoch
 from flash.data.prepare import PreparedData, prepare_data
 from flash.data.store import Example
-from flash.environments.episodes.spec import episode_spec
-from flash.errors import FlashError, KeyRefused
+from flash.environments.episodes.renderer import TurnRenderer
+from flash.environments.episodes.spec import EpisodeSpec, episode_spec
+from flash.errors import FlashError, InputError, KeyRefused
 from flash.launch.chat import read_chat
 from flash.launch.observer import OnRows
 from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
@@ -136,6 +137,7 @@ def _read_inputs(
         warnings.append(f"{folder} has no tokenizer, so this assumes rows of {longest:,} tokens.")
     if episodes:
         longest = rollout.max_prompt_tokens  # Tools and the environment's start() add to a prompt.
+        warnings += _check_calls(TurnRenderer(chat, ends), episodes, will_run) if chat else []
     elif spec.generates and (idle := episode_keys(config)):
         warnings.append(f"With no tools and no Environment class, this run ignores {idle}.")
     short = shape.short_context
@@ -187,6 +189,17 @@ def _resumed_targets(config: RunConfig) -> list[str]:
     """Only a resume has an output that holds a plan."""
     plan = read_plan(RunDirectory(Path(config.output))) if config.output else {}
     return list(plan.get("adapter", {}).get("targets", []))
+
+
+def _check_calls(renderer: TurnRenderer, episodes: EpisodeSpec, will_run: bool) -> list[str]:
+    """A plan runs none of the user's code, so it cannot tell whether an Environment has tools."""
+    if episodes.names_tools:
+        return renderer.check_calls()
+    try:
+        renderer.check_calls()
+    except InputError as error:
+        return [] if will_run else [f"Training will refuse tools in {episodes}. {error}"]
+    return []
 
 
 def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> int:

@@ -24,6 +24,7 @@ from tests.data.test_replies import (
     ends_of,
     written,
 )
+from tests.rollouts.scripts import BANK
 
 pytestmark = published.needs_templates
 
@@ -169,17 +170,31 @@ def test_an_episode_goes_on_after_a_malformed_call_and_a_good_one(project, make_
     )
 
 
-@pytest.mark.parametrize("command", ["check", "plan", "train"])
-def test_a_form_that_cannot_be_read_is_refused(project, flash, with_tools, command):
+@pytest.fixture
+def unreadable(project):
     model = published.save_model(project / "model", "qwen2_5")
     template = published.template("qwen2_5").replace("tool_call>", "action>")
     (model / "chat_template.jinja").write_text(template)
+    return f"model={model}"
 
-    result = flash(command, "grpo", f"model={model}", *with_tools)
+
+@pytest.mark.parametrize("command", ["check", "plan", "train"])
+def test_a_form_that_cannot_be_read_is_refused(project, flash, with_tools, unreadable, command):
+    result = flash(command, "grpo", unreadable, *with_tools)
 
     assert result.code == 2
     assert "Flash cannot read: '<action>" in " ".join(result.err.split())
     assert not list(project.glob("runs/*"))
+
+
+def test_an_environments_own_tools_are_checked_once_it_is_loaded(project, flash, unreadable):
+    (project / "environment.py").write_text(BANK)
+
+    (warning,) = flash("plan", "grpo", unreadable, "--json").json["warnings"]
+    result = flash("train", "grpo", unreadable)
+
+    assert warning.startswith("Training will refuse tools in")
+    assert result.code == 2 and "cannot read" in " ".join(result.err.split())
 
 
 def test_a_form_whose_values_would_change_is_refused():

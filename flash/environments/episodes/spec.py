@@ -19,6 +19,11 @@ class EpisodeSpec:
     timeout_seconds: float
     """For each of the environment's own methods."""
 
+    @property
+    def names_tools(self) -> bool:
+        """Whether the config does. An Environment's own are known only once it is loaded."""
+        return bool(self.tools.functions or self.tools.mcp)
+
     def __str__(self) -> str:
         return ":".join(map(str, self.environment)) if self.environment else "tools"
 

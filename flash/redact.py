@@ -1,8 +1,9 @@
 """Keeps secrets out of everything that Flash writes or prints."""
 
+import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import IO, Any
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 MARK = "[redacted]"
 SHORTEST_SECRET = 8
+LONGEST_LINE = 1 << 16
 NAMED_SECRETS = "FLASH_SECRET_VARIABLES"
 """Lists further variables that hold secrets, separated by commas."""
 SHIPPED_ROOT = "FLASH_SHIPPED_ROOT"
@@ -71,10 +73,27 @@ def redact_values(value: Any) -> Any:
 def copy_redacted(output: IO[bytes], write: Callable[[bytes], object]) -> None:
     """Copies a process's output until it ends."""
     with output:
-        for line in output:
+        for line in bounded_lines(output):
             # On a full disk, keep reading: the process would block on a pipe that nobody drains.
             with suppress(OSError):
-                write(redact(line.decode(errors="replace")).encode())
+                write(redact(line).encode())
+
+
+def bounded_lines(output: IO[bytes]) -> Iterator[str]:
+    """A line that is too long is cut. In pieces, it would hide a secret that spans two."""
+    # A progress bar ends its lines with \r, which this too takes for an ending, and keeps.
+    text, is_cut = io.TextIOWrapper(output, "utf-8", "replace", newline=""), False
+    try:
+        while line := text.readline(LONGEST_LINE):
+            was_cut, is_cut = is_cut, len(line) == LONGEST_LINE and line[-1] not in "\r\n"
+            if not was_cut:
+                yield (
+                    f"{redact(line)[:-2000]} [the rest of this line is left out]\n"
+                    if is_cut
+                    else line
+                )
+    finally:
+        text.detach()
 
 
 class RedactedStream:

@@ -1,5 +1,6 @@
 """Runs the user's reward in worker processes, so that a hang or a crash costs one sample."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -10,10 +11,11 @@ from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import FunctionPart
 from flash.data.formats import COMPLETION_COLUMNS
 from flash.data.store import Example
-from flash.environments.process import UserCodeProcess, end_all
+from flash.environments.process import UserCodeProcess, UserOutput, end_all
 from flash.environments.scores import Completion, Progress, Score
 from flash.environments.styles import PROVIDED_ARGUMENTS
 from flash.errors import InputError, suggest
+from flash.teachers.waits import Wait, waits
 
 _VERL_COLUMNS = ("data_source", "ground_truth")
 
@@ -30,7 +32,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     ) -> None:
         """Under a supervisor, which redacts all output itself, the pool need not."""
         self._spec, self.timeout_seconds = spec, timeout_seconds
-        self._start = partial(UserCodeProcess, f"{__package__}.reward", spec, redacts_output)
+        output = UserOutput(redacts_output)
+        self._start = partial(UserCodeProcess, f"{__package__}.reward", spec, output)
         self._processes = [self._start() for _ in range(workers)]
         self._idle: SimpleQueue[int] = SimpleQueue()
         for index in range(workers):
@@ -88,8 +91,13 @@ def _ask(process: UserCodeProcess, request: object, timeout: float) -> list[Scor
     """The scores, or why the process is gone."""
     try:
         process.connection.send(request)
-        if process.connection.poll(timeout):
-            return list(process.connection.recv())
+        waited = 0.0
+        while process.connection.poll(waited + timeout):
+            if not isinstance(answer := process.connection.recv(), Wait):
+                return list(answer)
+            # A judge's server asked for it. The limit starts again afterwards.
+            waits.announce(answer)
+            waited = max(0.0, answer.until - time.time())
         process.kill()
         return f"The reward took over {timeout:g} s and was ended. See reward.timeout_seconds."
     except (EOFError, ConnectionError):

@@ -9,37 +9,66 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
 
 from flash.errors import InputError
-from flash.redact import copy_redacted
+from flash.redact import bounded_lines, redact
 
 LOAD_SECONDS = 600
 EXIT_SECONDS = 2
+OUTPUT_MEGABYTES = 8
+
+
+class UserOutput:
+    """What a pool's processes print. It goes to stderr, where it cannot end up in --json output."""
+
+    def __init__(self, is_redacted: bool) -> None:
+        """Under a supervisor, which redacts all output itself, this need not."""
+        self._is_redacted, self._room = is_redacted, OUTPUT_MEGABYTES * 10**6
+        self._writing = threading.Lock()
+
+    def copy(self, output: IO[bytes]) -> None:
+        with output:
+            for line in bounded_lines(output):
+                if not self._write(redact(line) if self._is_redacted else line):
+                    break
+            while output.read(1 << 16):
+                pass  # The process would block on a pipe that nobody drains.
+
+    def _write(self, line: str) -> bool:
+        """Whether there is room for more."""
+        with self._writing, suppress(OSError):
+            if self._room > 0:
+                self._room -= len(data := line.encode())
+                if self._room <= 0:
+                    data += (
+                        f"\nYour code has printed {OUTPUT_MEGABYTES} MB, so the rest is left out. "
+                        "To keep it all, write to a file.\n"
+                    ).encode()
+                os.write(2, data)
+        return self._room > 0
 
 
 class UserCodeProcess:
-    def __init__(self, module: str, spec: object, redacts_output: bool) -> None:
-        """Under a supervisor, which redacts all output itself, this need not."""
+    def __init__(self, module: str, spec: object, output: UserOutput) -> None:
         self._spec, self._loading = spec, threading.Lock()
         self._loaded: Any = None
         self.connection, theirs = Pipe()
+        subreaper = [*python_module(f"{__package__}.subreaper"), str(os.getpid())]
         self._process = subprocess.Popen(
-            [*python_module(module), str(theirs.fileno())],
+            [*subreaper, *python_module(module), str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
-            # The user's prints must not end up in --json output.
-            stdout=subprocess.PIPE if redacts_output else 2,
+            stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            process_group=0,  # So that ending it also ends what it started.
+            process_group=0,  # Out of Ctrl-C's reach.
         )
         theirs.close()
+        self._copier = threading.Thread(
+            target=output.copy, args=[self._process.stdout], daemon=True
+        )
+        self._copier.start()
         self.connection.send(spec)
-        self._copier: threading.Thread | None = None
-        if redacts_output:
-            copying = (self._process.stdout, lambda line: os.write(2, line))
-            self._copier = threading.Thread(target=copy_redacted, args=copying, daemon=True)
-            self._copier.start()
 
     def wait_until_loaded(self) -> Any:
         """What it says of the code that it has loaded. Refuses code that does not load."""
@@ -64,14 +93,14 @@ class UserCodeProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(deadline - time.monotonic())
         self.kill()
-        if self._copier:
-            self._copier.join(EXIT_SECONDS)
+        self._copier.join(EXIT_SECONDS)
 
     def kill(self) -> int:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+        """Ends it with all that it started. Returns its exit code, as subprocess would."""
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        code = self._process.wait()
+        return code - 256 if 256 - code in range(2, signal.NSIG) else code
 
 
 def end_all(processes: Sequence[UserCodeProcess], seconds: float = EXIT_SECONDS) -> None:

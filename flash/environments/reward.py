@@ -19,6 +19,7 @@ from flash.environments.scores import Completion, Progress, Score, weighted_sum
 from flash.environments.styles import UserFunction
 from flash.environments.user_code import import_file, public_functions
 from flash.errors import InputError, suggest
+from flash.teachers.waits import waits
 
 
 class Reward:
@@ -98,6 +99,7 @@ def _load_function(spec: str) -> Callable[..., Any]:
 
 def serve(connection: Connection, spec: str | RewardSpec) -> None:
     """Scores on the main thread, where a reward may use signals."""
+    waits.listener = connection.send
     try:
         reward = Reward(spec)
     except InputError as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from flash.errors import FailureKind
 from flash.runs import jsonl
+from flash.teachers.waits import Wait
 
 EVENTS_VARIABLE = "FLASH_EVENTS_FILE"
 
@@ -28,6 +29,10 @@ class Events:
 
     def note(self, message: str) -> None:
         self._write("note", message=message)
+
+    def wait(self, wait: Wait) -> None:
+        """The watchdog lets the time pass."""
+        self._write("warning", message=wait.message, until=wait.until)
 
     def outcome(self, adapter_step: int, stopped_by: str | None) -> None:
         """Which checkpoint is the result, and what ended the run before its last step."""

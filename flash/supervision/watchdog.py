@@ -27,6 +27,7 @@ class Watchdog:
         self._last_beat: Beat | None = None
         self._compiled: dict[int, float] = {}
         self._idle, self._looked_at = 0.0, time.monotonic()
+        self._waits_until = 0.0
 
     @property
     def activity(self) -> str:
@@ -38,6 +39,7 @@ class Watchdog:
             self._take(Beat(record["time"], record["message"], 0.0))
         elif record["event"] == "metrics":
             self._idle = 0.0
+        self._waits_until = max(self._waits_until, record.get("until", 0.0))
 
     def observe_processes(self, processes: Iterable[psutil.Process]) -> None:
         """A compiler counts as progress while it computes."""
@@ -55,6 +57,8 @@ class Watchdog:
         # Time in which this process did not run either, as after Ctrl-Z or a suspend, is left out.
         self._idle += min(now - self._looked_at, 1.0)
         self._looked_at = now
+        if time.time() < self._waits_until:
+            self._idle = 0.0
         self._read_heartbeat()
         if self._limit is None or self._idle < self._limit + self._latest.allowance:
             return False

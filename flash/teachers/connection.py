@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,13 +14,15 @@ import httpx
 from flash.errors import InputError, first_line
 from flash.redact import MARK, redact
 from flash.teachers.replies import read_error
+from flash.teachers.waits import MOST_WAIT_SECONDS, MOST_WAITS, Wait, asked_wait, waits
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 Result = TypeVar("Result")
 _LONGEST_QUOTE = 300
-_API_PATH = re.compile(r"(/v1(/chat)?(/completions)?)?$")
+_ROUTE = re.compile(r"(/chat)?/completions$|(?<=/v1)/chat$")
+_VERSION = re.compile(r"/v\d")
 
 
 class NoAnswer(Exception):
@@ -31,18 +34,36 @@ class NoAnswer(Exception):
 
     @property
     def may_pass(self) -> bool:
-        return self.status is None or self.status in (408, 409, 429) or self.status >= 500
+        return self.status is None or _may_pass(self.status)
 
 
 class _Http(httpx.AsyncClient):
-    """Sends each of openai's tries."""
+    """Sends each of openai's tries. A wait that the server asks for is part of the same try."""
 
-    def __init__(self, key: Callable[[], str], seconds: float) -> None:
+    def __init__(self, key: Callable[[], str], seconds: float, name: str) -> None:
         # Following a redirect would hand the prompts, and perhaps the key, to another host.
         super().__init__(follow_redirects=False, limits=httpx.Limits(max_connections=None))
-        self._key, self._seconds = key, seconds
+        self._key, self._seconds, self._name = key, seconds, name
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        asked: list[float] = []
+        while True:
+            response = await self._send_once(request, **options)
+            if not _may_pass(response.status_code) or not (seconds := asked_wait(response.headers)):
+                return response
+            asked.append(seconds)
+            if len(asked) > MOST_WAITS or sum(asked) > MOST_WAIT_SECONDS:
+                response.headers["x-should-retry"] = "false"  # openai's client obeys this.
+                return response
+            await response.aclose()
+            message = (
+                f"{self._name} answered {response.status_code}, and asks for a wait of "
+                f"{seconds:,.4g} s. Flash waits, and no time limit counts that."
+            )
+            waits.announce(Wait(time.time() + seconds, message))
+            await asyncio.sleep(seconds)
+
+    async def _send_once(self, request: httpx.Request, **options: Any) -> httpx.Response:
         # openai adds headers from the OPENAI_* variables, which are not meant for this server.
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
@@ -66,13 +87,16 @@ class Connection:
         self, url: str, api_key_env: str | None, timeout_seconds: float, section: str = "teacher"
     ) -> None:
         """Messages name the config's keys as being in `section`."""
-        self._base, self._section = _base_url(url, section), section
-        self.shown_url = str(self._base.copy_with(userinfo=b"", query=None))
+        self._bases, self._section = _base_urls(url, section), section
         self._key_variable = api_key_env
         self._timeout_seconds = timeout_seconds
         self._loop: asyncio.AbstractEventLoop | None = None
         self._client: AsyncOpenAI | None = None
         self._starting = threading.Lock()
+
+    @property
+    def shown_url(self) -> str:
+        return str(self._bases[0].copy_with(userinfo=b"", query=None))
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         with self._starting:
@@ -113,16 +137,35 @@ class Connection:
         return " ".join(redact(text).split())[:_LONGEST_QUOTE].rstrip(".")
 
     async def fetch(self, path: str, payload: dict[str, Any] | None, retries: int) -> bytes:
-        """Posts the payload, or gets the path if there is none."""
+        """Posts the payload, or gets the path if there is none. The first answer settles the base."""
+        failures = []
+        for base in self._bases:
+            try:
+                body = await self._fetch_from(base, path, payload, retries)
+            except NoAnswer as failure:
+                # Gateways refuse a path that they lack with all kinds of status.
+                if failure.may_pass:
+                    raise
+                failures.append(failure)
+            else:
+                self._bases = [base]
+                return body
+        raise min(failures, key=lambda failure: failure.status in (404, 405))
+
+    async def _fetch_from(
+        self, base: httpx.URL, path: str, payload: dict[str, Any] | None, retries: int
+    ) -> bytes:
         # Late, since it takes a second that a run with no server need not spend.
         import openai
 
         if self._client is None:
-            http: Any = _Http(self._key, self._timeout_seconds)
+            role = "teacher" if self._section == "teacher" else "judge"
+            name = f"The {role} at {base.netloc.decode()}"
+            http: Any = _Http(self._key, self._timeout_seconds, name)
             self._client = openai.AsyncOpenAI(
                 api_key="unused", base_url=self.shown_url, http_client=http
             )
-        url = str(self._base.copy_with(path=f"{self._base.path}/{path}"))
+        url = str(base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         send = self._client.get if payload is None else partial(self._client.post, body=payload)
         try:
             return await send(url, cast_to=bytes, options={"max_retries": retries})
@@ -139,6 +182,11 @@ class Connection:
             else:
                 said = read_error(response.content) or response.reason_phrase
             reason = f"answered {error.status_code} ({self.quote(said)})"
+            if _may_pass(error.status_code) and (seconds := asked_wait(response.headers)):
+                reason += (
+                    f" and asks for a wait of {seconds:,g} s, but Flash waits at most "
+                    f"{MOST_WAITS} times and {MOST_WAIT_SECONDS:,} s for one request"
+                )
             raise NoAnswer(reason, error.status_code) from None
 
     def _key(self) -> str:
@@ -151,7 +199,12 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
         runner.get_loop().run_forever()
 
 
-def _base_url(url: str, section: str) -> httpx.URL:
+def _may_pass(status: int) -> bool:
+    return status in (408, 409, 429) or status >= 500
+
+
+def _base_urls(url: str, section: str) -> list[httpx.URL]:
+    """Where the API's routes may begin, the likelier first."""
     try:
         parsed = httpx.URL(url.strip())
     except httpx.InvalidURL:
@@ -160,4 +213,12 @@ def _base_url(url: str, section: str) -> httpx.URL:
         raise InputError(
             f"{section}.url is not a web address. It should look like http://localhost:8000/v1."
         )
-    return parsed.copy_with(path=_API_PATH.sub("/v1", parsed.path.rstrip("/"), count=1))
+    written = parsed.path.rstrip("/")
+    path = _ROUTE.sub("", written)
+    if path.endswith("/v1"):
+        paths = [path]
+    elif path != written or _VERSION.search(path):
+        paths = [path, f"{written}/v1"]
+    else:
+        paths = [f"{path}/v1", path]
+    return [parsed.copy_with(path=one) for one in paths]

@@ -36,12 +36,15 @@ class EndpointTeacher(AbstractContextManager["EndpointTeacher"]):
         """Why the latest request that got no answer failed: a sentence without its full stop."""
         self.on_answer: Callable[[], None] = lambda: None
         self._connection = Connection(url, api_key_env, timeout_seconds)
-        self._name = f"The teacher at {self._connection.shown_url}"
         self._model = model
         self._has_key = api_key_env is not None
         self._max_concurrency = max_concurrency
         self._max_retries = max_retries
         self._slots = asyncio.Semaphore(max_concurrency)
+
+    @property
+    def _name(self) -> str:
+        return f"The teacher at {self._connection.shown_url}"
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()

@@ -13,6 +13,7 @@ from flash.runs.directory import RunDirectory
 from flash.runs.events import Events
 from flash.runs.failures import DISK_FULL_EXIT_CODE, classify, describe, root_error
 from flash.runs.stacks import register_stack_dump
+from flash.teachers.waits import waits
 
 
 def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoReturn:
@@ -20,6 +21,7 @@ def run_supervised(work: Callable[[Events], None], run: RunDirectory) -> NoRetur
     faulthandler.enable()
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     events, code = Events(run.events_file), 1
+    waits.listener = events.wait
     try:
         with run.hold_for_workers():
             register_stack_dump(run)

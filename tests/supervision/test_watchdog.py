@@ -13,12 +13,15 @@ import pytest
 
 from flash.errors import InputError, RunError
 from flash.runs.directory import RunDirectory
+from flash.runs.events import Events
 from flash.runs.heartbeat import Heartbeat
+from flash.runs.jsonl import Follower
 from flash.runs.owner import holder
 from flash.supervision import stopping, watchdog
 from flash.supervision.standby import Launch
 from flash.supervision.stopping import StopRequests
 from flash.supervision.supervisor import Attempt, supervise
+from flash.teachers.waits import Wait
 from tests.conftest import wait_until
 from tests.launch.test_retries import SCRIPT
 from tests.supervision.drills import is_alive
@@ -98,6 +101,16 @@ def test_beats_phases_and_steps_are_progress(run, expires):
 def test_a_reward_has_its_own_time_limit_on_top(run, expires):
     assert not expires(lambda _, second: second or Heartbeat(run).beat("scoring", 25))
     assert expires(lambda _, second: second or Heartbeat(run).beat("scoring", 15))
+
+
+def test_a_wait_that_a_server_asks_for_is_no_hang(run, expires):
+    def waiting(seconds):
+        Events(run.events_file).wait(Wait(time.time() + seconds, "The teacher asks for a wait."))
+        event = Follower(run.events_file).read()[-1]
+        return lambda dog, second: second or dog.observe(event)
+
+    assert not expires(waiting(25))
+    assert expires(waiting(15))
 
 
 def test_time_in_which_flash_was_suspended_does_not_count(expires):

@@ -4,6 +4,7 @@ import socket
 import time
 import traceback
 from contextlib import ExitStack
+from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from flash.errors import InputError, RunError
 from flash.teachers.endpoint import EndpointTeacher
 from flash.teachers.scoring import IMPOSSIBLE, Request
+from flash.teachers.waits import waits
 from tests.teachers import tokenizer_kinds as kinds
 from tests.teachers.server import MODEL, Fault, TeacherServer
 
@@ -124,7 +126,28 @@ def test_it_does_not_wait_for_a_day(server, connect):
     server.faults = [Fault(429, "Quota spent", headers={"Retry-After": "86400"})]
     teacher = connect()
     assert teacher.score([REQUEST], 0) == [None]
-    assert "answered 429 (Quota spent)" in teacher.last_failure
+    assert "answered 429 (Quota spent) and asks for a wait of 86,400 s" in teacher.last_failure
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("is_date", [False, True])
+def test_a_long_wait_is_explained_and_costs_no_retry(server, connect, monkeypatch, is_date):
+    slept, told, sleep = [], [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
+    monkeypatch.setattr(waits, "listener", told.append)
+    monkeypatch.setattr(waits, "_until", 0.0)
+    header = formatdate(time.time() + 300, usegmt=True) if is_date else "300"
+    server.faults = [Fault(429, headers={"Retry-After": header})] * 3
+    assert connect(retries=0).score([REQUEST], 0)[0] is not None
+    assert [seconds for seconds in slept if seconds] == pytest.approx([300] * 3, abs=20)
+    assert told[0].until > time.time() + 280 and "answered 429, and asks" in told[0].message
+
+
+def test_a_server_that_always_asks_for_a_wait_is_given_up_on(server, connect):
+    server.always = Fault(429, headers={"Retry-After": "0.001"})
+    teacher = connect()
+    assert teacher.score([REQUEST], 0) == [None]
+    assert len(server.requests) == 11 and "at most 10 times" in teacher.last_failure
 
 
 def test_a_request_out_of_retries_does_not_take_the_others_with_it(server, connect):

@@ -13,7 +13,7 @@ from flash.environments.episodes.limits import GRACE_SECONDS
 from flash.environments.episodes.session import EnvironmentInfo, EpisodeError
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.pool import check_columns
-from flash.environments.process import UserCodeProcess, end_all
+from flash.environments.process import UserCodeProcess, UserOutput, end_all
 from flash.errors import InputError
 
 POLL_SECONDS = 0.5
@@ -25,7 +25,8 @@ class EpisodePool(AbstractContextManager["EpisodePool"]):
     def __init__(self, spec: EpisodeSpec, workers: int, redacts_output: bool = True) -> None:
         self.spec = spec
         self.timeout_seconds = max(spec.timeout_seconds, spec.tools.timeout_seconds)
-        self._new_host = partial(_Host, spec, self.timeout_seconds + GRACE_SECONDS, redacts_output)
+        output = UserOutput(redacts_output)
+        self._new_host = partial(_Host, spec, self.timeout_seconds + GRACE_SECONDS, output)
         self._hosts = [self._new_host() for _ in range(workers)]
         self._retired: list[_Host] = []
         self._numbers = count()
@@ -73,8 +74,8 @@ class EpisodeHandle:
 
 
 class _Host:
-    def __init__(self, spec: EpisodeSpec, silence_seconds: float, redacts_output: bool) -> None:
-        self.process = UserCodeProcess(f"{__package__}.host", spec, redacts_output)
+    def __init__(self, spec: EpisodeSpec, silence_seconds: float, output: UserOutput) -> None:
+        self.process = UserCodeProcess(f"{__package__}.host", spec, output)
         self.episodes, self.is_stuck = 0, False
         self.failure: str | None = None
         self.info: Future[EnvironmentInfo] = Future()

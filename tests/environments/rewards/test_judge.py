@@ -6,9 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flash.config.rules import reward_of
 from flash.environments.built_in.judge import as_material, read_mark
+from flash.environments.pool import RewardPool
 from flash.errors import InputError
 from flash.redact import NAMED_SECRETS, environment_secrets
+from flash.teachers.waits import waits
 from tests.environments.rewards.conftest import ASKED, example
 
 KEY = "open sesame 1234"
@@ -23,8 +26,10 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
         self.server.last_headers = str(self.headers)
-        status, reply = self.server.answer(json.loads(body["messages"][-1]["content"]))
+        status, reply, *wait = self.server.answer(json.loads(body["messages"][-1]["content"]))
         self.send_response(status)
+        if wait:
+            self.send_header("Retry-After", *wait)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
 
@@ -83,6 +88,46 @@ def test_the_urls_query_is_sent(server, judge):
     url = f"http://127.0.0.1:{server.server_port}/v1?api-version=1"
     assert judge(url=url).score(example(), "4").value == 1
     assert server.requests[0][0] == "/v1/chat/completions?api-version=1"
+
+
+@pytest.mark.parametrize(
+    "written, base, misses",
+    [
+        ("/v1beta/openai/", "/v1beta/openai", 0),
+        ("/api/paas/v4", "/api/paas/v4", 0),
+        ("/deployments/big/chat/completions", "/deployments/big", 0),
+        ("/v1/chat", "/v1", 0),
+        ("/proxy", "/proxy/v1", 0),
+        ("/v2/proxy", "/v2/proxy/v1", 1),
+        ("/openai", "/openai", 1),
+        ("", "", 1),
+    ],
+)
+def test_a_base_url_may_end_in_any_way(server, judge, written, base, misses):
+    route = f"{base}/chat/completions"
+    server.answer = lambda _: said("Score: 5") if server.requests[-1][0] == route else (404, {})
+    loaded = judge(url=f"http://127.0.0.1:{server.server_port}{written}")
+    assert [loaded.score(example(), "4").value for _ in range(2)] == [0.5, 0.5]
+    assert len(server.requests) == 2 + misses
+
+
+def test_a_refused_key_is_not_hidden_by_a_wrong_path(server, judge):
+    server.answer = lambda _: (404 if "/v1/" in server.requests[-1][0] else 401, {})
+    assert "answered 401" in judge().score(example(), "4").error
+
+
+def test_the_rewards_time_limit_leaves_out_a_wait(server, configure, monkeypatch):
+    told, replies = [], [said("Score: 1"), (429, {}, "3"), said("Score: 5")]
+    monkeypatch.setattr(waits, "listener", told.append)
+    monkeypatch.setattr(waits, "_until", 0.0)
+    server.answer = lambda _: replies.pop(0)
+    options = {"url": f"http://127.0.0.1:{server.server_port}", "model": "big", "rubric": "Kind"}
+    config = configure({"judge": options | {"max_retries": 0}})
+    with RewardPool(reward_of("grpo", config), 1, 60) as pool:
+        pool.score([(example(), "4")])  # It imports the client.
+        pool.timeout_seconds = 2
+        assert pool.score([(example(), "4")])[0].value == 0.5
+    assert "The judge at 127.0.0.1" in told[0].message and "a wait of 3 s" in told[0].message
 
 
 def test_a_busy_server_is_asked_again(server, judge):

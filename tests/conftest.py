@@ -79,6 +79,19 @@ def write_project(folder, model):
     (folder / "flash.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
 
 
+@pytest.fixture
+def secret(monkeypatch):
+    """Sets a variable, or with None removes it, so that redaction notices."""
+    from flash.redact import environment_secrets
+
+    def export(name, value):
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+        environment_secrets.cache_clear()
+
+    yield export
+    environment_secrets.cache_clear()
+
+
 class Result:
     def __init__(self, code, out, err):
         self.code, self.out, self.err = code, out, err

@@ -52,3 +52,17 @@ def test_it_exports(run, flash):
     stored = load_file(STORED / "adapter" / WEIGHTS)
     torch.testing.assert_close(load_file(Path("out") / WEIGHTS), stored, atol=0, rtol=0)
     assert "0.281" in Path("out/README.md").read_text()
+
+
+@pytest.mark.usefixtures("backend_here")
+def test_paths_that_its_release_redacted_are_put_back(run, project, flash, secret):
+    (project / "postgres").mkdir()
+    for name in ("train.jsonl", "environment.py"):
+        (project / name).rename(project / "postgres" / name)
+        for path in (run.config_file, run.path / "inputs.json"):
+            path.write_text(path.read_text().replace(f"/{name}", f"/[redacted]/{name}"))
+    assert "Give it again" in flash("runs", "resume", "run", "train.steps=5").err
+    secret("POSTGRES_PASSWORD", "postgres")
+    result = flash("runs", "resume", "run", "train.steps=5")
+    assert result.code == 0, result.err
+    assert "[redacted]" not in run.config_file.read_text()

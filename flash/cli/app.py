@@ -32,6 +32,7 @@ from flash.errors import FlashError
 from flash.redact import RedactedStream
 from flash.remote.current import find_current_run
 from flash.runs.catalog import named_step
+from flash.runs.failures import explaining_a_full_disk
 
 app = typer.Typer(
     help="Post-train a language model from a short config, and get a working LoRA adapter.",
@@ -276,7 +277,8 @@ def run_command(command: Callable[[], object]) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with redirect_stderr(cast(TextIO, RedactedStream(sys.stderr))):
         try:
-            command()
+            with explaining_a_full_disk("The command stopped", "Free some space."):
+                command()
         except FlashError as error:
             complain(str(error))
             sys.exit(error.exit_code)

@@ -1,6 +1,8 @@
 """`flash init`: small tasks that a laptop can learn in minutes."""
 
+import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -32,16 +34,23 @@ def init_project(
     """Write a working config, reward and data to edit."""
     contents = project_files(template)
     tops = list(dict.fromkeys(name.partition("/")[0] for name in contents))
+    begun: list[Path] = []
     try:
         if taken := [name for name in tops if (folder / name).exists()]:
             raise InputError(
                 f"{folder.absolute()} already has {', '.join(taken)}, and nothing was written. "
                 "Name a new folder: flash init DIR."
             )
+        begun = [folder / name for name in tops if not (folder / name).is_symlink()]
         for name, content in contents.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
+        # Half a project would be in the way of the next try.
+        for path in begun:
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                path.unlink()
         raise InputError(f"{folder}: cannot be written ({error.strerror}).") from None
     config = "" if folder == Path() else f" {short_path(folder / 'flash.yaml')}"
     say(f"Wrote {', '.join(tops)}. Next:")

@@ -20,6 +20,7 @@ from flash.config.reward import spelt_out, stays_text, task_data
 from flash.config.rules import check_combinations
 from flash.config.schema import KEYS, SECTIONS, RunConfig
 from flash.errors import InputError
+from flash.redact import restore_paths
 
 DEFAULT_FILES = ("flash.yaml", "config.yaml")
 PYTHON = "arguments"
@@ -37,7 +38,7 @@ class Draft:
         if path is None:
             return cls({}, Origins())
         document = read_document(path)
-        return cls(document.values, Origins(path, document.lines))
+        return cls(restore_paths(document.values), Origins(path, document.lines))
 
     def set(self, values: Mapping[str, Any], source: str) -> "Draft":
         return self._layered(values.items(), source)

@@ -11,6 +11,7 @@ from flash.config.origins import Origins
 from flash.config.reward_parts import BUILT_INS, PART_KINDS, FunctionPart, Part, options
 from flash.config.schema import KEYS, SECTIONS, RunConfig
 from flash.errors import InputError, suggest
+from flash.redact import clip
 
 _EXAMPLES = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train": "train.jsonl"}
 _UNION_TAGS = {"<text>", "<parts>", *PART_KINDS}
@@ -51,7 +52,7 @@ def _problem(key: str, detail: ErrorDetails) -> str:
         keys = ", ".join(SECTIONS[key].model_fields)
         return f"'{key}' is a section, so it should hold keys and values. Its keys are: {keys}."
     expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Value error, ")
-    shown = json.dumps(given, default=str, ensure_ascii=False)[:80]
+    shown = clip(json.dumps(given, default=str, ensure_ascii=False), 80)
     inner = _inner_advice(key, given) if kind == "string_type" else ""
     return f"'{key}' {expected.removeprefix('Input ')}, but is {shown}.{inner}"
 

@@ -10,7 +10,7 @@ from flash.config.reward import RewardSpec, parts_of
 from flash.config.reward_parts import TASK_PREFIX, JsonSchemaPart, JudgePart, TaskPart
 from flash.config.schema import RunConfig
 from flash.config.worker import worker_rules
-from flash.redact import keep_secret, redact
+from flash.redact import holds_secret, keep_secret
 
 
 def check_combinations(algorithm: str, config: RunConfig, origins: Origins) -> None:
@@ -115,7 +115,7 @@ def _judge_rules(key: str, judge: JudgePart) -> list[Rule]:
             f"{key}.url should start with http:// or https://.",
         ),
         (
-            redact(judge.url) != judge.url,
+            holds_secret(judge.url),
             f"{key}.url",
             f"{key}.url holds a secret, which a run cannot save. Export the key, and name its "
             f"variable in {key}.api_key_env.",
@@ -165,7 +165,7 @@ def _common_rules(config: RunConfig) -> list[Rule]:
             "worker.gpu plans for verl, but worker.backend is embedded. Remove one of them.",
         ),
         (
-            any(redact(server) != server for server in config.tools.mcp),
+            any(map(holds_secret, config.tools.mcp)),
             "tools.mcp",
             "tools.mcp holds a secret, which a run cannot save. Export it instead: a server that "
             "Flash starts gets its environment variables.",

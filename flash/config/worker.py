@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from flash.config.fields import Float, Int, Section, Text, Texts
-from flash.redact import is_secret_name, redact
+from flash.redact import holds_secret, is_secret_name
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -99,7 +99,7 @@ def worker_rules(worker: WorkerConfig) -> list[tuple[bool, str, str]]:
     """For each: whether it is broken, the key to point at, and what to say."""
     address, storage = worker.address or "", worker.storage or ""
     is_ray, is_rented = worker.place == "ray", worker.place == "skypilot"
-    hidden = [n for n, value in worker.env.items() if is_secret_name(n) or redact(value) != value]
+    hidden = [n for n, value in worker.env.items() if is_secret_name(n) or holds_secret(value)]
     return [
         (
             is_ray and not re.match(r"https?://[^/]", address),
@@ -108,12 +108,12 @@ def worker_rules(worker: WorkerConfig) -> list[tuple[bool, str, str]]:
             "http://localhost:8265.",
         ),
         (
-            redact(address) != address,
+            holds_secret(address),
             "worker.address",
             "worker.address holds a secret. Remove it, and put Ray's token in RAY_AUTH_TOKEN.",
         ),
         (
-            redact(storage) != storage,
+            holds_secret(storage),
             "worker.storage",
             "worker.storage holds a secret. Put it in an environment variable, and name that in "
             "worker.secrets.",

@@ -1,14 +1,18 @@
 """What a reward is given, and the one shape that its results are put in."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from flash.data.call_forms import ToolCall
 from flash.data.prompts import Message
+from flash.redact import clip
 
 LONGEST_NOTE = 2000
+LARGEST_REWARD = 1e300
+"""A sum of larger ones could overflow."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +63,26 @@ def as_score(result: Any) -> Score:
         notes = {name: value for name, value in result.items() if isinstance(value, str)}
         numbers = {str(name): _number(v) for name, v in result.items() if name not in notes}
         value = numbers.pop("score")
-    except (KeyError, TypeError, ValueError, RuntimeError, OverflowError):
+    except (KeyError, ValueError):
         raise ValueError(bad_shape(result)) from None
     return with_extras(Score(value), numbers | notes)
 
 
 def bad_shape(result: Any) -> str:
     return (
-        f"The reward returned {result!r:.200}. It should return a finite number, "
+        f"The reward returned {shown(result)}. It should return a finite number, "
         "a dict that has 'score' beside other finite numbers or texts, or None."
     )
+
+
+def shown(result: Any, characters: int = 200, form: Callable[[Any], str] = repr) -> str:
+    """What the user's code returned, for a message."""
+    if isinstance(result, int | float) and LARGEST_REWARD <= abs(result) < math.inf:
+        return f"a number too large to work with ({LARGEST_REWARD:g} or more)"
+    try:
+        return clip(form(result), characters)
+    except Exception:
+        return f"a {type(result).__name__} that cannot be printed"
 
 
 def with_extras(score: Score, extras: Mapping[Any, Any]) -> Score:
@@ -78,8 +92,8 @@ def with_extras(score: Score, extras: Mapping[Any, Any]) -> Score:
         try:
             if (number := _number(value)) is not None:
                 parts[str(name)] = number
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            notes[str(name)] = str(value)[:LONGEST_NOTE]
+        except ValueError:
+            notes[str(name)] = shown(value, LONGEST_NOTE, str)
     return Score(score.value, parts, score.error, notes)
 
 
@@ -96,7 +110,7 @@ def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> S
             terms += [weights[name] * score.value] if weights[name] else []
         parts |= {f"{name}/{inner}": part for inner, part in score.parts.items()}
         notes |= {f"{name}/{inner}": note for inner, note in score.notes.items()}
-    if not math.isfinite(total := sum(terms)):
+    if not abs(total := sum(terms)) < LARGEST_REWARD:
         return Score(error="The weighted sum of the reward's parts is too large for a number.")
     return Score(total if terms else None, parts, None, notes)
 
@@ -104,6 +118,8 @@ def weighted_sum(scores: Mapping[str, Score], weights: Mapping[str, float]) -> S
 def _number(value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, str) or not isinstance(value, SupportsFloat) or not math.isfinite(value):
-        raise ValueError
-    return float(value)
+    if not isinstance(value, str) and isinstance(value, SupportsFloat):
+        with suppress(Exception):  # Its __float__ is the user's code.
+            if abs(number := float(value)) < LARGEST_REWARD:
+                return number
+    raise ValueError

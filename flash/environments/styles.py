@@ -21,6 +21,7 @@ from flash.environments.scores import (
     Progress,
     Score,
     as_score,
+    shown,
     with_extras,
 )
 from flash.environments.unstored import UnstoredIds
@@ -209,7 +210,7 @@ def _copied(ids: Sequence[int]) -> Sequence[int]:
 def _is_nan(value: Any) -> bool:
     try:
         return isinstance(value, SupportsFloat) and math.isnan(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except Exception:
         return False
 
 
@@ -220,7 +221,7 @@ def _listed(results: Any, size: int) -> list[Any]:
         if len(results) == size:
             return results
     raise CannotScore(
-        f"The reward returned {results!r:.200} for {count(size, 'completion')}. "
+        f"The reward returned {shown(results)} for {count(size, 'completion')}. "
         "It should return a list with one result for each."
     )
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 
 from flash.errors import InputError
+from flash.redact import clip
 
+LONGEST_ERROR = 10_000
 _PLUMBING = (Path(__file__).parent, Path(asyncio.__file__).parent)
 
 
@@ -53,4 +55,4 @@ def user_traceback(error: BaseException) -> str:
     report.stack[:] = [
         frame for frame in report.stack if Path(frame.filename).parent not in _PLUMBING
     ]
-    return "".join(report.format()).strip()
+    return "".join(clip(part, LONGEST_ERROR) for part in report.format()).strip()

@@ -1,6 +1,5 @@
 """Plans an evaluation, supervises its child, and keeps the result with the run."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,8 +69,11 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
         "device": job.plan.gpu.name if job.plan.gpu else job.plan.trainer.device,
         "created": now(),
     } | compare(rows, request.measure, options.pass_mark)
-    with suppress(OSError):  # The run may be someone else's.
+    try:
         keep_evaluation(trained.run, result, checksum)
+    except OSError as error:  # The run may be someone else's, or its disk full.
+        warning = f"The result is not kept in {trained.run.path} ({error.strerror})."
+        observe({"event": "warning", "message": warning})
     return result
 
 

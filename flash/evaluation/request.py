@@ -14,9 +14,11 @@ from flash.config.rules import keep_secrets
 from flash.config.schema import RunConfig
 from flash.errors import InputError, suggest
 from flash.evaluation.spec import Measure
+from flash.launch.records import dotted
 from flash.launch.trained import Trained, find_trained
 from flash.models.adapter_spec import CONFIG_FILE
-from flash.redact import MARK
+from flash.runs.checkpoints import while_it_exists
+from flash.runs.setup import lacks_a_secret
 
 EVALUATION_KEYS = (
     *("model", "revision", "trust_remote_code", "environment", "data", "rollout", "eval", "reward"),
@@ -87,8 +89,10 @@ class Request:
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
             values["rollout.run_ahead"] = 0
         keep_secrets(config)
-        if spec.has_teacher and MARK in (config.teacher.url or ""):
-            raise InputError("teacher.url held a secret. Give it again, as teacher.url=...")
+        for key, value in dotted(given).items():
+            # The system prompt gets a warning instead.
+            if key != "data.system_prompt" and lacks_a_secret(self.trained.run, key, value):
+                raise InputError(f"{key} held a secret. Give it again, as {key}=...")
         draft = replace(draft, given=given).set(values, str(self.trained.adapter))
         try:
             return load_draft(spec.name, draft)
@@ -176,7 +180,8 @@ def _differ_in_base_commit(*runs: Trained) -> bool:
 
 def _shape(adapter: Path) -> object:
     try:
-        saved = json.loads((adapter / CONFIG_FILE).read_bytes())
+        with while_it_exists(adapter):
+            saved = json.loads((adapter / CONFIG_FILE).read_bytes())
         base = Path(saved["base_model_name_or_path"]).name
         return base, saved["r"], saved["lora_alpha"], sorted(saved["target_modules"])
     except (OSError, ValueError, KeyError, TypeError):

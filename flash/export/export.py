@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,6 @@ from flash.errors import InputError, RunError
 from flash.export.card import model_card
 from flash.export.target import MANIFEST_FILE, check_target, drafting
 from flash.launch.base_model import Base, read_base
-from flash.launch.inputs import scratch_folder
 from flash.launch.trained import Trained
 from flash.runs.jsonl import Record
 from flash.supervision.supervisor import EventHandler
@@ -51,13 +50,15 @@ def export(trained: Trained, target: Path, options: Options, observe: EventHandl
                 "Add --merge, or model=ITS-HUB-NAME."
             )
         destination = Destination(options.push, options.public, options.overwrite)
-    with scratch_folder() as scratch, drafting(target, options.overwrite) as draft:
-        base = read_base(trained, scratch)
+    with drafting(target, options.overwrite) as draft:
+        base = read_base(trained, draft.parent)
         for warning in base.warnings:
             observe({"event": "warning", "message": warning})
         manifest = _fill(draft, trained, base, options, observe)
         name = destination.name if destination else target.name
-        card = model_card(trained, name, base.shape.has_vision, manifest)
+        # A run in progress may have pruned the checkpoint by now.
+        copied = replace(trained, adapter=Path(str(base.adapter.init_from)))
+        card = model_card(copied, name, base.shape.has_vision, manifest)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="replace")
         manifest["files"] = sorted([MANIFEST_FILE, *(path.name for path in draft.iterdir())])
         (draft / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -2,15 +2,20 @@
 
 import json
 import os
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flash.errors import InputError
+from flash.hardware import locks
 from flash.runs.directory import flush_to_disk
+from flash.runs.failures import explaining_a_full_disk
 
 MANIFEST_FILE = "flash-export.json"
+_HIDDEN = ".flash-export-"
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -31,10 +36,14 @@ def check_target(target: Path, overwrite: bool) -> None:
 
 @contextmanager
 def drafting(target: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder to fill. Its parent takes working files, and is removed."""
+    advice = "Free some space, or name a folder on another disk."
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as holder:
-            (draft := Path(holder, "draft")).mkdir()
+        with (
+            explaining_a_full_disk(f"Nothing was exported to {target}", advice),
+            _hidden_folder(target.parent) as holder,
+        ):
+            (draft := holder / "draft").mkdir()
             yield draft
             check_target(target, overwrite)
             _move(draft, target)
@@ -42,6 +51,31 @@ def drafting(target: Path, overwrite: bool) -> Iterator[Path]:
         raise InputError(
             f"{target}: cannot be written ({error.strerror or error}). Name another folder."
         ) from None
+
+
+@contextmanager
+def _hidden_folder(parent: Path) -> Iterator[Path]:
+    """After a kill, a shell removes it. If that died too, the next export beside it does."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock_file in list(parent.glob(f"{_HIDDEN}*/lock")):
+        if not locks.is_taken(lock_file):
+            shutil.rmtree(lock_file.parent, ignore_errors=True)
+    with tempfile.TemporaryDirectory(
+        prefix=_HIDDEN, dir=parent, ignore_cleanup_errors=True
+    ) as name:
+        # Its input ends when this process does.
+        command = ["/bin/sh", "-c", 'read _; rm -rf -- "$0"', name]
+        with (
+            subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover,
+            Path(name, "new").open("wb") as lock,
+        ):
+            try:
+                with suppress(OSError):  # Some file systems have no locks.
+                    locks.take(lock, 0)
+                    Path(name, "new").rename(Path(name, "lock"))
+                yield Path(name)
+            finally:
+                remover.kill()
 
 
 def _move(draft: Path, target: Path) -> None:
@@ -53,9 +87,10 @@ def _move(draft: Path, target: Path) -> None:
         draft.rename(target)
         return
     # File by file, since the folder may be a shell's current one.
-    for name in _earlier_files(target) - {path.name for path in files}:
+    # In this order, a kill leaves no mix of two exports, and no file that the manifest lacks.
+    for name in _earlier_files(target) - {MANIFEST_FILE}:
         (target / name).unlink()
-    for path in files:
+    for path in sorted(files, key=lambda path: path.name != MANIFEST_FILE):
         path.replace(target / path.name)
 
 

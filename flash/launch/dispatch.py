@@ -14,7 +14,7 @@ from flash.config.load import LoadedConfig
 from flash.config.rules import secret_variables
 from flash.errors import InputError, count
 from flash.launch.preview import Preview
-from flash.launch.records import config_values, dotted, first_record, model_record
+from flash.launch.records import config_values, first_record, model_record, secret_values
 from flash.redact import keep_secret
 from flash.remote import mirror, shipping
 from flash.remote.job_spec import SECRET_CONFIG, JobSpec
@@ -171,7 +171,6 @@ def _secrets(loaded: LoadedConfig) -> dict[str, str]:
     names = [name for name in secret_variables(config) if name in os.environ]
     for name in names:
         keep_secret(name)
-    whole, written = dotted(config.model_dump(mode="json")), dotted(config_values(config))
-    hidden = {key: whole[key] for key in whole if written[key] not in (None, whole[key])}
+    hidden = secret_values(config)
     secrets = {name: os.environ[name] for name in names}
     return secrets | ({SECRET_CONFIG: json.dumps(hidden)} if hidden else {})

@@ -36,6 +36,7 @@ from flash.plan.refusals import check_workload
 from flash.plan.settings import relevant_pins
 from flash.remote.hosting import host_folder
 from flash.runs.directory import RunDirectory
+from flash.runs.failures import explaining_a_full_disk
 from flash.runs.job import TeacherSpec
 from flash.runs.setup import read_plan
 from flash.teachers.endpoint import connect_teacher
@@ -75,7 +76,11 @@ class Inputs:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="flash-", dir=parent, ignore_cleanup_errors=True) as f:
+    advice = "Free some space, or set TMPDIR to another folder."
+    with (
+        explaining_a_full_disk(f"Working files in {parent} cannot be written", advice),
+        tempfile.TemporaryDirectory(prefix="flash-", dir=parent, ignore_cleanup_errors=True) as f,
+    ):
         yield Path(f)
 
 

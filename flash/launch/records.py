@@ -19,7 +19,7 @@ from flash.hardware.packages import installed_versions
 from flash.launch.oom_replan import NUMBER_FORMATS, changes
 from flash.launch.planning import PlannedRun
 from flash.models.files import commit_of, locate_model
-from flash.redact import redact_values
+from flash.redact import may_have_been, redact_values
 from flash.runs.checkpoints import checksum
 from flash.runs.directory import RunDirectory, now
 from flash.runs.job import Job
@@ -77,6 +77,7 @@ def fingerprints(job: Job) -> Record:
         teacher = weights_checksum(job.teacher.folder) if is_local else job.config.teacher.model
     prints = {
         "config": dotted(_resolved_values(job)),
+        "redacted": list(secret_values(job.config)),
         "data.train": _data(job.data.train),
         "data.eval": _data(job.data.eval),
         "model": weights_checksum(job.model_folder),
@@ -93,6 +94,13 @@ def config_values(config: RunConfig) -> Record:
     preset = VARIANTS[config.grpo.variant]
     values["grpo"] |= {key: None for key in preset if values["grpo"][key] == preset[key]}
     return dict(redact_values(values))
+
+
+def secret_values(config: RunConfig) -> Record:
+    """By dotted key, those that are not written down whole."""
+    whole = dotted(config.model_dump(mode="json"))
+    written = dotted(redact_values(config.model_dump(mode="json")))
+    return {key: value for key, value in whole.items() if written[key] != value}
 
 
 def dotted(values: Record) -> Record:
@@ -276,7 +284,9 @@ class RecordedInputs:
 def _may_change(key: str, old: object, new: object) -> bool:
     if key in _MAY_MOVE:
         return (old is None) == (new is None)
-    return old == new or key in _FREE_KEYS or key.startswith(_FREE_SECTIONS)
+    return (
+        old == new or may_have_been(old, new) or key in _FREE_KEYS or key.startswith(_FREE_SECTIONS)
+    )
 
 
 def _sources(job: Job) -> tuple[str, str]:

@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from flash.config.documents import read_document
-from flash.config.load import LoadedConfig, load_config
+from flash.config.load import Draft, LoadedConfig, load_config
 from flash.errors import InputError
 from flash.launch.oom_replan import changes
 from flash.launch.planning import PlannedRun
 from flash.launch.records import RecordedInputs, dotted, job_record, write_inputs
 from flash.launch.recovery import Recovery
-from flash.redact import MARK
 from flash.runs.catalog import summarize
 from flash.runs.checkpoints import damage, newest_intact, set_aside
 from flash.runs.directory import RunDirectory
 from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
 from flash.runs.rewind import rewind
+from flash.runs.setup import lacks_a_secret
 from flash.supervision.supervisor import EventHandler
 from flash.training.schedule import warmup_steps
 
@@ -110,15 +109,15 @@ class Resumption:
         return patience is not None and held_out.since_best >= patience
 
     def _load(self, assignments: Sequence[str], config_file: Path) -> LoadedConfig:
-        run, written = self.run, dotted(read_document(config_file).values)
+        run, written = self.run, dotted(Draft.read(config_file).given)
         given = {assignment.partition("=")[0] for assignment in assignments}
         own = {"output": str(run.path)}
         if run.start_adapter.is_dir():
             own["lora.init_from"] = str(run.start_adapter)
         if fixed := given & own.keys():
             raise InputError(f"A resume cannot set {min(fixed)}. For that, start a new run.")
-        for key, value in written.items():
-            if MARK in str(value) and not given & {key, key.partition(".")[0]}:
+        for key, value in dotted(Draft.read(config_file).assigned(assignments).given).items():
+            if key not in own and lacks_a_secret(run, key, value):
                 raise InputError(
                     f"{key} held a secret, which Flash did not write down. Give it again, in "
                     f"{run.config_file} (from which it will be removed) or as {key}=..."

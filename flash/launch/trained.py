@@ -14,13 +14,12 @@ from flash.config.rules import token_limit
 from flash.config.schema import RunConfig
 from flash.errors import InputError
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
-from flash.redact import MARK
 from flash.remote.current import Warn, find_current_run
 from flash.runs.catalog import named_step, summarize
-from flash.runs.checkpoints import checksum, damage
+from flash.runs.checkpoints import checksum, damage, while_it_exists
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
-from flash.runs.setup import read_object
+from flash.runs.setup import lacks_a_secret, read_object
 
 MODEL_KEYS = (
     *("model", "revision", "trust_remote_code"),
@@ -71,7 +70,8 @@ class Trained:
     @property
     def checksum(self) -> int:
         """Tells this adapter from the one that a resume may give the same step."""
-        return checksum(self.adapter / WEIGHTS_FILE)
+        with while_it_exists(self.adapter):
+            return checksum(self.adapter / WEIGHTS_FILE)
 
     def changed(self, values: Mapping[str, Any], usable: tuple[str, ...]) -> "Trained":
         """`usable` are the keys and sections that the command acts on."""
@@ -110,7 +110,7 @@ class Trained:
         config, warnings = self.config, []
         if self.fingerprints().get("model") not in (None, weights_checksum(model_folder)):
             warnings.append(f"{config.model} has other weights than the adapter was trained on.")
-        if MARK in (config.data.system_prompt or ""):
+        if lacks_a_secret(self.run, "data.system_prompt", config.data.system_prompt):
             warnings.append(
                 "The system prompt held a secret, which Flash did not write down. Give it again "
                 "as data.system_prompt=..."
@@ -124,8 +124,9 @@ def find_trained(name: str | None, warn: Warn = warnings.warn) -> Trained:
     run = find_current_run(name, warn)
     summary, step = summarize(run), named_step(name, run)
     adapter = run.adapter if step is None else run.checkpoint(step)
-    if step is not None and (problem := damage(adapter)):
-        raise InputError(f"{adapter}: is damaged: {problem}. Name another checkpoint.")
+    with while_it_exists(adapter):
+        if step is not None and (problem := damage(adapter)):
+            raise InputError(f"{adapter}: is damaged: {problem}. Name another checkpoint.")
     if not all((adapter / file).is_file() for file in (CONFIG_FILE, WEIGHTS_FILE)):
         name, advice = name or run.path.name, "It has no checkpoint either."
         if steps := summary["checkpoints"]:

@@ -7,13 +7,14 @@ step is all the schedule, data position and random state that a checkpoint needs
 import json
 import shutil
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from flash.errors import RunError, first_line
+from flash.errors import InputError, RunError, first_line
 from flash.models.adapter_spec import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE
 from flash.runs.directory import FORMAT, RunDirectory, atomic_folder, flush_to_disk
 from flash.runs.setup import read_object
@@ -105,6 +106,20 @@ def publish_adapter(run: RunDirectory, step: int) -> None:
 
 def copy_adapter(source: Path, target: Path) -> None:
     has_template = (source / TEMPLATE_FILE).is_file()
-    with atomic_folder(target) as folder:
+    with while_it_exists(source), atomic_folder(target) as folder:
         for name in (CONFIG_FILE, WEIGHTS_FILE, *[TEMPLATE_FILE] * has_template):
             shutil.copyfile(source / name, folder / name)
+
+
+@contextmanager
+def while_it_exists(adapter: Path) -> Iterator[None]:
+    """Explains a failure to read an adapter that its run has removed meanwhile."""
+    try:
+        yield
+    except (FileNotFoundError, InputError):
+        if adapter.exists():
+            raise
+        raise InputError(
+            f"{adapter} is gone: a run in progress prunes its older checkpoints, and a resume "
+            "sets its adapter aside. Name a newer checkpoint. train.keep_checkpoints=0 keeps all."
+        ) from None

@@ -10,6 +10,8 @@ _SETUP = ("adapter_crc32", "against", "measure", "data", "environment", "samples
 
 def keep_evaluation(run: RunDirectory, result: Record, adapter_checksum: int) -> None:
     summary = {key: value for key, value in result.items() if key != "examples"}
+    # A line that a full disk cut short would take this one with it.
+    jsonl.cut_back(run.path / EVALUATIONS_FILE, lambda _: True)
     jsonl.append(run.path / EVALUATIONS_FILE, [summary | {"adapter_crc32": adapter_checksum}])
 
 

@@ -3,8 +3,11 @@
 import errno
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from flash.errors import FailureKind, FlashError, InputError, RunError
+from flash.redact import clip
 
 CAUSE_LINES = 6
 CAUSE_CHARACTERS = 900
@@ -23,7 +26,8 @@ HOST_MEMORY = (
 _SIGNS: dict[FailureKind, str] = {
     "out_of_memory": rf"{HOST_MEMORY}|out of memory|OutOfMemoryError|_STATUS_ALLOC_FAILED"
     r"|less than desired GPU memory utilization|No available memory for the cache",
-    "disk_full": r"No space left on device|Disk quota exceeded|File too large",
+    "disk_full": r"No space left on device|Disk quota exceeded|File too large"
+    r"|No usable temporary directory",
     "infrastructure": r"Actor(?:Died|Unavailable)Error|RayActorError|WorkerCrashedError"
     r"|(?:Node|Raylet|Owner)DiedError|ObjectLostError|EngineDeadError|Engine core init"
     r"|Dist(?:Backend|Network|Store)Error|NCCL (?:error|communicator|timeout)"
@@ -31,6 +35,19 @@ _SIGNS: dict[FailureKind, str] = {
     r"|BrokenPipeError|Timeout(?:Error)?:|Address already in use|Stale file handle"
     r"|Input/output error|uncorrectable ECC|unspecified launch failure|busy or unavailable",
 }
+
+
+@contextmanager
+def explaining_a_full_disk(problem: str, advice: str) -> Iterator[None]:
+    """safetensors, tokenizers and Arrow each report it with an error of their own."""
+    try:
+        yield
+    except FlashError:
+        raise
+    except Exception as error:
+        if classify(error) != "disk_full":
+            raise
+        raise RunError(f"{problem}: the disk is full. {advice}", "disk_full") from None
 
 
 def root_error(error: BaseException) -> BaseException:
@@ -42,7 +59,7 @@ def describe(error: BaseException) -> str:
     if isinstance(root, FlashError):
         return str(root)
     lines = f"{type(root).__name__}: {root}".strip().splitlines()
-    text = "\n".join(lines[:CAUSE_LINES])[:CAUSE_CHARACTERS]
+    text = clip("\n".join(lines[:CAUSE_LINES]), CAUSE_CHARACTERS)
     if frames := traceback.extract_tb(root.__traceback__):
         text += f"\n  at {frames[-1].filename}:{frames[-1].lineno}"
     advice = ADVICE.get(classify(error))

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from flash.errors import InputError
+from flash.redact import MARK
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 
@@ -16,6 +17,11 @@ def read_object(run: RunDirectory, name: str) -> Record:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((run.path / name).read_bytes()))
     return {}
+
+
+def lacks_a_secret(run: RunDirectory, key: str, value: object) -> bool:
+    """Whether a value of the run's config is redacted. Users write '[redacted]' too."""
+    return MARK in str(value) and key in read_object(run, "inputs.json").get("redacted", [key])
 
 
 def read_config(run: RunDirectory) -> Record:

@@ -137,7 +137,7 @@ class Connection:
         return " ".join(redact(text).split())[:_LONGEST_QUOTE].rstrip(".")
 
     async def fetch(self, path: str, payload: dict[str, Any] | None, retries: int) -> bytes:
-        """Posts the payload, or gets the path if there is none. The first answer settles the base."""
+        """Posts the payload, or gets the path if there is none. An answer settles the base."""
         failures = []
         for base in self._bases:
             try:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import psutil
 import pytest
 
 from flash.environments.pool import RewardPool
@@ -14,7 +15,6 @@ from flash.environments.styles import native_score
 from flash.redact import copy_redacted
 from tests.conftest import wait_until
 from tests.environments.test_rewards import EXAMPLE, scores
-from tests.supervision.drills import is_alive
 
 DAEMON = """
 import os, pathlib, subprocess, time
@@ -49,7 +49,7 @@ def pool(tmp_path, monkeypatch):
 def test_a_daemon_ends_with_the_reward(pool, tmp_path, ending, error):
     (score,) = scores(pool(DAEMON), ending)
     assert error in (score.error or "")
-    assert not is_alive(int((tmp_path / "pid").read_text()))
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has subreapers")
@@ -58,7 +58,7 @@ def test_a_daemon_ends_when_flash_is_killed(tmp_path):
     with subprocess.Popen([sys.executable, "-c", OWNER], cwd=tmp_path) as owner:
         daemon = int(wait_until(lambda: "".join(p.read_text() for p in tmp_path.glob("pid"))))
         owner.send_signal(signal.SIGKILL)
-    wait_until(lambda: not is_alive(daemon), 20)
+    wait_until(lambda: not psutil.pid_exists(daemon), 20)
 
 
 @pytest.mark.parametrize("ending", ["", "\\n"])

@@ -1,6 +1,9 @@
 import base64
 import json
 import re
+import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,7 +16,9 @@ from safetensors.torch import load_file, save_file
 
 import flash as api
 from flash.export import weights
+from flash.export.target import drafting
 from tests import tiny
+from tests.conftest import wait_until
 from tests.finished_run import adapted, asked
 
 WEIGHTS = "adapter_model.safetensors"
@@ -96,6 +101,38 @@ def test_a_wrong_export_is_caught_and_the_earlier_one_stays(
     result = flash("export", "--to", "out", "--overwrite", *words)
     assert result.code == 1 and "by 100% of what the adapter changes" in result.err
     assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == earlier
+
+
+def test_a_checkpoint_that_is_pruned_once_copied_is_exported(run, flash, monkeypatch):
+    def prune_first(*given):
+        shutil.rmtree(run.path / "checkpoints" / "step-4")
+        write(*given)
+
+    write = weights.write_tokenizer
+    monkeypatch.setattr(weights, "write_tokenizer", prune_first)
+    assert flash("export", "letters/step-4", "--to", "out", "--json").json["step"] == 4
+
+
+KILLED = """
+import os, pathlib, sys, psutil
+from flash.export.target import drafting
+with drafting(pathlib.Path("out"), False) as draft:
+    (draft / "weights").touch()
+    if sys.argv[1] == "with its helper":
+        psutil.Process().children()[0].kill()
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_export_leaves_no_folder_for_good(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED, "alone"], cwd=tmp_path, check=False)
+    wait_until(lambda: not any(tmp_path.iterdir()), 20)
+    with drafting(tmp_path / "live", False) as live:
+        subprocess.run([sys.executable, "-c", KILLED, "with its helper"], cwd=tmp_path, check=False)
+        assert len(list(tmp_path.iterdir())) == 2
+        with drafting(tmp_path / "next", False):
+            assert live.is_dir()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["live", "next"]
 
 
 def test_an_adapter_that_changes_nothing_is_not_exported(run, flash):

@@ -17,7 +17,7 @@ from flash.environments.episodes.limits import Failed, Runner, TimedOut
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.episodes.tools import BadCall, Tool, file_tools, function_tool
 from flash.environments.interface import Environment
-from flash.environments.scores import Completion, Score
+from flash.environments.scores import Completion, Score, shown
 from flash.environments.styles import in_native_style, native_score
 from flash.environments.user_code import import_file
 from flash.errors import InputError, suggest
@@ -200,7 +200,7 @@ def _messages(method: str, reply: Any) -> list[Message]:
         if "assistant" not in (roles[-1:] if method == "start" else roles):
             return list(map(dict, messages))
     raise EpisodeError(
-        f"The environment's {method}() returned {reply!r:.200}. It should return text, None, or "
+        f"The environment's {method}() returned {shown(reply)}. It should return text, None, or "
         "messages for the model to answer, each with a 'role' and its text as 'content'."
     )
 

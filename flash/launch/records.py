@@ -77,7 +77,7 @@ def fingerprints(job: Job) -> Record:
         teacher = weights_checksum(job.teacher.folder) if is_local else job.config.teacher.model
     prints = {
         "config": dotted(_resolved_values(job)),
-        "redacted": list(secret_values(job.config)),
+        "withheld": list(secret_values(job.config)),
         "data.train": _data(job.data.train),
         "data.eval": _data(job.data.eval),
         "model": weights_checksum(job.model_folder),

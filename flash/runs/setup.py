@@ -21,7 +21,7 @@ def read_object(run: RunDirectory, name: str) -> Record:
 
 def lacks_a_secret(run: RunDirectory, key: str, value: object) -> bool:
     """Whether a value of the run's config is redacted. Users write '[redacted]' too."""
-    return MARK in str(value) and key in read_object(run, "inputs.json").get("redacted", [key])
+    return MARK in str(value) and key in read_object(run, "inputs.json").get("withheld", [key])
 
 
 def read_config(run: RunDirectory) -> Record:

@@ -92,7 +92,7 @@ def holds_secret(text: str) -> bool:
 def _redact_field(value: Any, key: str, has_names: bool, has_credentials: bool) -> Any:
     has_names &= not key.endswith(_FREE_FORM_KEYS)
     if isinstance(value, dict):
-        is_sample = has_names and isinstance(value.get("completion"), str)
+        is_sample = has_names and value.keys() >= {"completion", "tokens"}
         if is_sample:
             # A model that was shown no password has made up any that it writes.
             turns = (turn for turn in value.get("turns") or () if turn["role"] != "assistant")

@@ -66,7 +66,11 @@ def test_a_password_that_is_a_word_is_redacted_as_a_password(secret):
 def test_a_sample_is_changed_only_for_a_real_secret_and_then_says_so(secret):
     secret("POSTGRES_PASSWORD", "postgres")
     secret("A_KEY", KEY)
-    made_up = {"prompt": "A URL?", "completion": "postgres://me:pw@host, password: postgres"}
+    made_up = {
+        "prompt": "A URL?",
+        "tokens": 9,
+        "completion": "postgres://me:pw@host, password: postgres",
+    }
     assert redact_values(made_up) == made_up
     for turn in (
         {"role": "tool", "content": "postgres://me:pw@host"},
@@ -102,7 +106,7 @@ def test_a_real_secret_is_asked_for_again_and_never_used_redacted(project, flash
     assert flash("train", "grpo", given, "output=run", "train.steps=1").code == 0
     files = [path for path in (project / "run").rglob("*") if path.is_file()]
     assert not any(KEY.encode() in path.read_bytes() for path in files)
-    for words in (["eval", "run"], ["runs", "resume", "run", "train.steps=2"]):
-        assert "environment held a secret" in flash(*words).err
+    for words in ("eval run", "runs rescore run", "runs resume run train.steps=2"):
+        assert "environment held a secret" in flash(*words.split()).err
     again = f"environment.keyed.kwargs.name={KEY}"
     assert flash("runs", "resume", "run", "train.steps=2", again).code == 0

@@ -14,11 +14,10 @@ from flash.config.rules import keep_secrets
 from flash.config.schema import RunConfig
 from flash.errors import InputError, suggest
 from flash.evaluation.spec import Measure
-from flash.launch.records import dotted
+from flash.launch.records import require_secrets
 from flash.launch.trained import Trained, find_trained
 from flash.models.adapter_spec import CONFIG_FILE
 from flash.runs.checkpoints import while_it_exists
-from flash.runs.setup import lacks_a_secret
 
 EVALUATION_KEYS = (
     *("model", "revision", "trust_remote_code", "environment", "data", "rollout", "eval", "reward"),
@@ -89,10 +88,7 @@ class Request:
             values |= {"rollout.prompts_per_step": 1, "rollout.group_size": width}
             values["rollout.run_ahead"] = 0
         keep_secrets(config)
-        for key, value in dotted(given).items():
-            # The system prompt gets a warning instead.
-            if key != "data.system_prompt" and lacks_a_secret(self.trained.run, key, value):
-                raise InputError(f"{key} held a secret. Give it again, as {key}=...")
+        require_secrets(self.trained.run, given, but="data.system_prompt")  # That gets a warning.
         draft = replace(draft, given=given).set(values, str(self.trained.adapter))
         try:
             return load_draft(spec.name, draft)

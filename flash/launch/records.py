@@ -24,6 +24,7 @@ from flash.runs.checkpoints import checksum
 from flash.runs.directory import RunDirectory, now
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
+from flash.runs.setup import lacks_a_secret
 
 INPUTS_FILE = "inputs.json"
 SAMPLED_PIECES = 64
@@ -101,6 +102,15 @@ def secret_values(config: RunConfig) -> Record:
     whole = dotted(config.model_dump(mode="json"))
     written = dotted(redact_values(config.model_dump(mode="json")))
     return {key: value for key, value in whole.items() if written[key] != value}
+
+
+def require_secrets(run: RunDirectory, values: Record, but: str = "") -> None:
+    """Refuses values of the run's config that would be used as they were redacted."""
+    for key, value in dotted(values).items():
+        if key != but and lacks_a_secret(run, key, value):
+            raise InputError(
+                f"{key} held a secret, which Flash did not write down. Give it again, as {key}=..."
+            )
 
 
 def dotted(values: Record) -> Record:

@@ -16,7 +16,7 @@ from flash.config.rules import keep_secrets, reward_of
 from flash.config.schema import RunConfig
 from flash.environments.episodes.spec import episode_spec
 from flash.errors import InputError
-from flash.redact import MARK
+from flash.launch.records import require_secrets
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
@@ -58,12 +58,8 @@ class Request:
             if not f"{key}.".startswith(tuple(f"{name}." for name in RESCORING_KEYS)):
                 usable = ", ".join(RESCORING_KEYS)
                 raise InputError(f"{key} has no effect on this command. These do: {usable}.")
+        require_secrets(run, edited.given)
         config = resolve_paths(edited.parsed(self._algorithm), edited.origins)
-        if MARK in (config.data.system_prompt or ""):
-            raise InputError(
-                "The system prompt held a secret, which Flash did not write down. Give it again "
-                "as data.system_prompt=..."
-            )
         keep_secrets(config)
         self.config, self.reward = config, self._reward(config)
         # A reasoning-gym task's options make the rows, and those must stay the run's own.

@@ -91,6 +91,9 @@ def _reached_the_reward(sample: Record) -> bool:
 
 
 def _was_redacted(sample: Record) -> bool:
+    if "row_checksum" in sample:
+        return "redacted" in sample
+    # An earlier release did not say, so a model's own '[redacted]' counts too.
     return MARK in sample["completion"] or MARK in str(sample.get("turns"))
 
 

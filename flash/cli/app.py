@@ -18,6 +18,7 @@ from flash.cli.arguments import (
     AdapterWords,
     Algo,
     AsJson,
+    ConfigCommand,
     Detach,
     ResumeWords,
     Words,
@@ -67,7 +68,7 @@ def _options(
 app.command("init")(init_project)
 
 
-@app.command()
+@app.command(cls=ConfigCommand)
 def check(
     algorithm: Algo,
     words: Words = None,
@@ -82,7 +83,7 @@ def check(
     check_inputs(loaded, episodes)
 
 
-@app.command()
+@app.command(cls=ConfigCommand)
 def plan(
     algorithm: Algo,
     words: Words = None,
@@ -94,7 +95,7 @@ def plan(
     show_plan(load(algorithm, words, gpu, gpus), as_json)
 
 
-@app.command()
+@app.command(cls=ConfigCommand)
 def train(
     algorithm: Algo,
     words: Words = None,
@@ -248,7 +249,7 @@ runs_app.command("report")(runs.show_report)
 runs_app.command("cancel")(runs.cancel_run)
 
 
-@runs_app.command("resume")
+@runs_app.command("resume", cls=ConfigCommand)
 def runs_resume(words: ResumeWords = None, detach: Detach = False, as_json: AsJson = False) -> None:
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
     name, assignments = leading_path(words, os.path.isdir)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from flash.cli import completion
 from flash.config.algorithms import ALGORITHMS
@@ -49,6 +50,20 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing els
 Detach = Annotated[
     bool, typer.Option("--detach", help="Return once the run has started, and leave it running.")
 ]
+
+
+class ConfigCommand(TyperCommand):
+    """Other trainers take their settings as options, such as --max_steps 10."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {name for each in self.get_params(ctx) for name in each.opts + each.secondary_opts}
+        for option in (word.partition("=")[0] for word in args if word.startswith("--")):
+            if option not in own and not ctx.resilient_parsing:
+                from flash.config.messages import counterpart
+
+                if advice := counterpart(option):
+                    raise InputError(f"No such option: {option}. Write KEY=VALUE. {advice}")
+        return super().parse_args(ctx, args)
 
 
 def load(

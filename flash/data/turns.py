@@ -132,7 +132,9 @@ def _messages(turn: Any, notes: set[str]) -> list[Message]:
     content = turn.get("content", turn.get("value"))
     calls = read_calls(turn.get("tool_calls") or turn.get("function_call"))
     if speaker in _CALLERS and not calls:
-        content, calls = None, read_calls(content or [None])
+        content, calls = None, read_calls(content)
+        if not calls:
+            raise BrokenValue("has the role of a tool call, but holds none")
     elif not calls and "content" not in turn and "value" not in turn:
         raise BrokenValue("has no content")
     # Templates test whether a key is there, so a null one must not be.

@@ -128,6 +128,12 @@ def test_what_the_model_rules_out_is_refused_with_its_place(project, flash, assi
     assert result.code == 2 and result.err.startswith("command line: ") and message in result.err
 
 
+def test_another_trainers_option_is_answered_with_flashs_key(flash):
+    for words, ours in ((["--max_steps", 9], "steps"), (["--learning-rate=1"], "learning_rate")):
+        result = flash("train", "sft", *words)
+        assert result.code == 2 and f"'train.{ours}'" in result.err
+
+
 @pytest.mark.parametrize(
     "assignment, warning",
     [

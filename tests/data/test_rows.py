@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flash.config.schema import DataConfig
 from flash.data.cells import as_text, unpacked
+from flash.data.conversations import read_conversations
+from flash.data.rows import Row
 from flash.data.tool_use import read_tools
 from flash.data.turns import read_turns
 from flash.environments.reward import Reward
@@ -227,6 +230,66 @@ def test_parts_hold_their_text_under_any_usual_key():
     assert read_turns([user({"type": "text", "text": "Q"})]) == [user("Q")]
     [shown] = read_turns([user([{"type": "image_url", "value": "a.png"}])])
     assert shown["content"] == [{"type": "image", "image": "a.png"}]
+
+
+WORDS = st.sampled_from(
+    [
+        "user",
+        "assistant",
+        "tool",
+        "tool_call",
+        "tool_result",
+        "tool_use",
+        "text",
+        "thinking",
+        "image",
+        "audio",
+        "[]",
+        "{}",
+        "0",
+    ]
+)
+KEYS = st.sampled_from(
+    [
+        "role",
+        "content",
+        "value",
+        "type",
+        "text",
+        "name",
+        "function",
+        "tool_calls",
+        "weight",
+        "mask",
+        "train_detail",
+    ]
+)
+VALUES = st.recursive(
+    WORDS | st.none() | st.booleans() | st.floats(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+TURNS = st.lists(
+    st.builds(
+        lambda role, content, rest: rest | {"role": role, "content": content},
+        st.sampled_from(["user", "assistant", "tool_call", "tool"]),
+        VALUES,
+        st.dictionaries(KEYS, VALUES, max_size=1),
+    ),
+    max_size=3,
+)
+COLUMNS = "messages prompt completion chosen label context history tools functions loss_mask"
+
+
+@given(st.dictionaries(st.sampled_from(COLUMNS.split()), TURNS | VALUES), TURNS, st.booleans())
+def test_any_row_is_read_or_refused(values, turns, with_answers):
+    rows = iter([Row("a:1", {"messages": turns} | values)])
+    try:
+        [read] = read_conversations(rows, DataConfig(train="-"), with_answers)
+    except InputError as error:
+        assert str(error).startswith("a:1: ")
+    else:
+        assert {message["role"] for message in read.messages} <= {"user", "assistant", "tool"}
 
 
 ASKED = {"question": "When?", "answer": "Nine"}

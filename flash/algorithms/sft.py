@@ -31,7 +31,7 @@ class Sft:
         batch = sft_batch(store.take(rows))
         self._heartbeat.beat("updating")
         return self._trainer.update([batch], learning_rate) | {
-            "rows": len(batch),
+            "rows": len(rows),
             "tokens": _trained_tokens(batch),
             "input_tokens": sum(len(sequence.tokens) for sequence in batch),
         }
@@ -50,6 +50,7 @@ class Sft:
 def sft_batch(examples: list[Example]) -> list[TrainSequence]:
     import numpy as np
 
+    examples = [sequence for example in examples for sequence in example.sequences]
     trained = [np.concatenate([np.arange(*span) for span in e.trained]) for e in examples]
     weight = 1 / sum(map(len, trained))
     return [

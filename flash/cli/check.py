@@ -34,9 +34,12 @@ class _CheckObserver(ConsoleObserver):
         _print_data(data)
         (example,) = data.train.examples.take([0])
         if data.train.measures.is_sft:
-            share = f"{example.trained_tokens:,} of its {count(len(example.tokens), 'token')}"
+            share = f"{example.trained_tokens:,} of its {count(example.total_tokens, 'token')}"
             say(f"\nThe first example: {share} are trained", "bold")
-            print_mask(chat, example.tokens, example.trained)
+            for index, sequence in enumerate(example.sequences, 1):
+                if example.earlier:
+                    say(f"Sequence {index} of {len(example.sequences)}", "dim")
+                print_mask(chat, sequence.tokens, sequence.trained)
         elif pools.environments:
             names = [tool["function"]["name"] for tool in pools.environments.info.tools]
             say(f"\nRollouts are episodes. Tools: {', '.join(names) or 'none'}.")

@@ -1,16 +1,20 @@
 """Renders conversations to tokens, and sampled tokens back to text."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from flash.data.dialect import Dialect
 from flash.data.processor import Processor
-from flash.data.prompts import Message, as_parts, message_text, shows_images
+from flash.data.prompts import Message, as_parts, is_prefill, message_text, shows_images
+from flash.data.sampled import begun
 from flash.data.tekken import TekkenReference
 
 _REPEATED = re.compile(r"(<[^<>\s]+>)\1{2,}")
+_MOST_VARIANTS = 64
 
 
 class Chat:
@@ -24,17 +28,55 @@ class Chat:
         """`processor` is a vision-language model's, and `reference` checks a generated template."""
         self.tokenizer, self.processor, self.reference = tokenizer, processor, reference
         self._template_kwargs = template_kwargs or {}
+        self._variants: dict[str, Chat] = {}
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self._apply, self.tokenizer)
+
+    def with_kwargs(self, own: dict[str, Any] | None) -> "Chat":
+        """The chat of a row that has template settings of its own, which outrank the config's."""
+        if not own:
+            return self
+        key = json.dumps(own, default=str)
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            reference = self.reference
+            if reference and "reasoning_effort" in own:
+                reference = TekkenReference(reference.file, own["reasoning_effort"])
+            options = self._template_kwargs | own
+            self._variants[key] = Chat(self.tokenizer, options, self.processor, reference)
+        return self._variants[key]
+
     def render_prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """A model without a template gets the turns' text alone."""
+        """All that the model is given. A model without a template gets the turns' text alone."""
         if not self.has_template:
             end = self.tokenizer.eos_token or ""
-            return "".join(text + end * bool(answer) for text, answer in plain_pieces(messages))
-        return self.render(messages, tools, add_generation_prompt=True)
+            return "".join(
+                text + end * bool(answer and not is_prefill(answer))
+                for text, answer in plain_pieces(messages)
+            )
+        if is_prefill(messages[-1]):
+            prompt = self.render_prompt(messages[:-1], tools)
+            return prompt + begun(self.dialect, prompt, messages[-1], tools)
+        return self.rendered_prompt(messages) or self.render(messages, tools, True)
+
+    def rendered_prompt(self, messages: list[Message]) -> str | None:
+        """The text of a lone user turn that has been through this template already."""
+        roles = [message["role"] for message in messages[:3]]
+        if self.reference or roles not in (["user"], ["system", "user"]):
+            return None
+        text = messages[-1]["content"]
+        if not isinstance(text, str) or not self.dialect.is_rendered(text):
+            return None
+        first = self.tokenizer.bos_token or ""
+        is_missing = self.dialect.prompt.startswith(first) and not text.startswith(first)
+        return first * is_missing + text
 
     def render(
         self,
@@ -43,6 +85,11 @@ class Chat:
         add_generation_prompt: bool = False,
     ) -> str:
         """The conversation, as the model's template writes it: one placeholder for each image."""
+        return self._apply(self.dialect.fitted(messages), tools, add_generation_prompt)
+
+    def _apply(
+        self, messages: list[Message], tools: list[Any] | None, add_generation_prompt: bool
+    ) -> str:
         options: dict[str, Any] = {
             "tools": tools,
             "tokenize": False,

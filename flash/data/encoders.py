@@ -1,17 +1,20 @@
 """Tokenises conversations: as prompts to sample from, or whole, with SFT's trained positions."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import compress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import compress, islice, pairwise
 from typing import Any, TypeVar
 
+from flash.data import omissions
 from flash.data.chat import Chat, plain_pieces
 from flash.data.conversations import Conversation
 from flash.data.images import Image
-from flash.data.masks import MaskError, Span, TurnFinder, shared_length
-from flash.data.prompts import is_trained, message_text, shows_images
+from flash.data.masks import Layout, MaskError, Span, TurnFinder, shared_length
+from flash.data.prompts import Message, is_prefill, is_trained, message_text, shows_images
+from flash.data.reasoning import split_reasoning
+from flash.data.rows import SIZE_PER_BATCH
 from flash.errors import InputError, first_line
 
 _T = TypeVar("_T")
@@ -27,23 +30,30 @@ class Encoded:
     is_clipped: bool = False
     """Whether the text was too long to tokenise to its end."""
     images: tuple[Image, ...] = ()
+    earlier: tuple["Encoded", ...] = ()
+    """Further sequences, for earlier turns that the template rewrites in this one."""
+    messages: list[Message] | None = None
+    """Those of the conversation that it was made from. None stands for all."""
+    notices: Sequence[str] = ()
+    """Warnings that count this row."""
 
 
 class Encoder:
     def __init__(self, chat: Chat, max_tokens: int) -> None:
         self._chat, self._tokenizer = chat, chat.tokenizer
         self._room = max(FEWEST_CHARACTERS, max_tokens * CHARACTERS_PER_TOKEN)
-        self._has_tried_tools = False
+        self._max_tokens, self._has_tried_tools = max_tokens, False
+        self._finder = lru_cache(64)(self._new_finder)
         self.warnings: dict[str, None] = {}
         """An ordered set."""
 
     def prompts(self, batch: list[Conversation]) -> list[Encoded]:
         self._note_template(batch)
-        texts = [_valid(c, _rendered(c, self._chat.render_prompt)) for c in batch]
+        texts = [_valid(c, self._rendered(c, self._chat_of(c).render_prompt)) for c in batch]
         encoded = self._chat.encode([text[: self._room] for text in texts])
         results = [
-            Encoded(tokens, [], len(text) > self._room)
-            for text, tokens in zip(texts, encoded, strict=True)
+            Encoded(tokens, [], len(text) > self._room, notices=self._prompt_notices(c, text))
+            for c, text, tokens in zip(batch, texts, encoded, strict=True)
         ]
         return self._checked(batch, results)
 
@@ -63,37 +73,88 @@ class Encoder:
         encoded = iter(self._checked(kept, self._templated(kept)) if kept else ())
         return [next(encoded) if has_answer else Encoded([]) for has_answer in answered]
 
+    def _chat_of(self, conversation: Conversation) -> Chat:
+        return self._chat.with_kwargs(conversation.template_kwargs)
+
+    def _prompt_notices(self, conversation: Conversation, prompt: str) -> list[str]:
+        chat, messages = self._chat_of(conversation), conversation.messages
+        notices = list(omissions.missing_from(prompt, messages, chat.dialect))
+        if chat.has_template:
+            notices += [omissions.ALREADY_RENDERED] * bool(chat.rendered_prompt(messages))
+        return notices
+
     def _templated(self, batch: list[Conversation]) -> list[Encoded]:
-        finder = self._finder
-        rendered = [_rendered(conversation, finder.render) for conversation in batch]
-        texts = [_valid(c, text) for c, (text, _) in zip(batch, rendered, strict=True)]
-        encodings = self._tokenize(texts)
-        results = []
-        for number, (text, spans) in enumerate(rendered):
-            tokens = encodings["input_ids"][number]
+        """A row may have many sequences, so only so many are in the tokenizer at once."""
+        results: list[Encoded] = []
+        waiting: list[tuple[list[Layout], list[str]]] = []
+        size = 0
+        for conversation in batch:
+            notices: list[str] = []
+            finder = self._finder(self._chat_of(conversation))
+            layouts = self._rendered(conversation, partial(finder.lay_out, notices=notices))
+            size += sum(len(_valid(conversation, layout.text)) for layout in layouts)
+            waiting.append((layouts, notices))
+            if size > 2 * SIZE_PER_BATCH or conversation is batch[-1]:
+                encoded = iter(self._masked([one for layouts, _ in waiting for one in layouts]))
+                for layouts, notices in waiting:
+                    *earlier, last = islice(encoded, len(layouts))
+                    results.append(replace(last, earlier=tuple(earlier), notices=notices))
+                waiting, size = [], 0
+        return results
+
+    def _masked(self, layouts: list[Layout]) -> list[Encoded]:
+        encodings, results = self._tokenize([layout.text for layout in layouts]), []
+        for number, layout in enumerate(layouts):
+            text, spans, tokens = layout.text, layout.spans, encodings["input_ids"][number]
             if encodings.encodings:
                 offsets = encodings.encodings[number].offsets
                 trained = [_overlapping(offsets, span) for span in spans]
+                cuts = [
+                    start
+                    for (start, _), (first, _) in zip(spans, trained, strict=True)
+                    if first < len(tokens) and offsets[first][0] < start and start in layout.seams
+                ]
+                if cuts:
+                    tokens, trained = self._cut_at(cuts, layout, tokens) or (tokens, trained)
             else:
                 trained = [self._by_prefixes(text, tokens, span) for span in spans]
-            if trained and not finder.markers.closings and not text[spans[-1][1] :].strip():
-                tokens = tokens + self._end()
-                trained[-1] = (trained[-1][0], len(tokens))
-            results.append(Encoded(tokens, trained, len(text) > self._room))
+            results.append(Encoded(tokens, trained, len(text) > self._room, (), (), layout.messages))
         return results
 
+    def _cut_at(
+        self, cuts: list[int], layout: Layout, whole: list[int]
+    ) -> tuple[list[int], list[Span]] | None:
+        """A prompt is tokenised alone when sampling, so no token may run on from it into a turn.
+
+        None where the tokenizer would add a space at each cut, as SentencePiece's do.
+        """
+        edges = [0, *cuts, len(layout.text)]
+        pieces = self._tokenize([layout.text[start:end] for start, end in pairwise(edges)])
+        tokens = [token for piece in pieces["input_ids"] for token in piece]
+        if self._tokenizer.decode(tokens) != self._tokenizer.decode(whole):
+            return None
+        offsets = [
+            (edge + start, edge + end)
+            for edge, piece in zip(edges, pieces.encodings, strict=False)
+            for start, end in piece.offsets
+        ]
+        return tokens, [_overlapping(offsets, span) for span in layout.spans]
+
     def _checked(self, batch: list[Conversation], results: list[Encoded]) -> list[Encoded]:
-        if (reference := self._chat.reference) is None:
+        if self._chat.reference is None:
             return results
-        for conversation, encoded in zip(batch, results, strict=True):
-            messages, tools = conversation.messages, conversation.tools
-            if encoded.is_clipped or shows_images(messages):
-                continue
-            if cause := reference.difference(messages, tools, encoded.tokens):
-                raise InputError(
-                    f"{conversation.row.place}: cannot be put in the model's chat format, because "
-                    f"{cause}. Mend or remove the row."
-                )
+        for conversation, last in zip(batch, results, strict=True):
+            chat = self._chat_of(conversation)
+            for encoded in (*last.earlier, last):
+                messages = chat.dialect.fitted(encoded.messages or conversation.messages)
+                if encoded.is_clipped or shows_images(messages) or is_prefill(messages[-1]):
+                    continue
+                assert chat.reference
+                if cause := chat.reference.difference(messages, conversation.tools, encoded.tokens):
+                    raise InputError(
+                        f"{conversation.row.place}: cannot be put in the model's chat format, "
+                        f"because {cause}. Mend or remove the row."
+                    )
         return results
 
     def _untemplated(self, batch: list[Conversation]) -> list[Encoded]:
@@ -107,12 +168,15 @@ class Encoder:
             tokens, trained = list(start), []
             for _, answer in own:
                 before = len(tokens)
-                tokens += next(encoded) + (end if answer else [])
+                tokens += next(encoded) + (end if answer and not is_prefill(answer) else [])
                 if answer and answer.get("tool_calls"):
                     raise _unmaskable(conversation, "the model has no template for its tool calls")
                 if answer and is_trained(answer):
                     trained.append((before, len(tokens)))
-            results.append(Encoded(tokens, trained, any(len(t) > self._room for t, _ in own)))
+            is_clipped = any(len(text) > self._room for text, _ in own)
+            reasons = any(answer and split_reasoning(answer, False)[0] for _, answer in own)
+            notices = [omissions.NO_PLACE_FOR_REASONING] * reasons
+            results.append(Encoded(tokens, trained, is_clipped, notices=notices))
         return results
 
     def _plain_texts(self, batch: list[Conversation]) -> list[Encoded]:
@@ -150,17 +214,21 @@ class Encoder:
         before, through = self._tokenize([text[: span[0]], text[: span[1]]])["input_ids"]
         return shared_length(before, tokens), min(len(through), len(tokens))
 
-    @cached_property
-    def _finder(self) -> TurnFinder:
+    def _is_too_long(self, prompt: str) -> bool:
+        if len(prompt) < 4 * self._max_tokens:  # Near enough, since this only saves time.
+            return False
+        return len(self._tokenize([prompt])["input_ids"][0]) >= self._max_tokens
+
+    def _new_finder(self, chat: Chat) -> TurnFinder:
         try:
-            finder = TurnFinder(self._chat)
+            finder = TurnFinder(chat, self._is_too_long)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(
                 f"The model's chat template failed on a plain conversation: {first_line(error)}\n"
                 "  Check the template, and data.chat_template_kwargs."
             ) from None
-        if not finder.markers.closings:
-            self._warn("The chat template ends no turn, so the end token is added after the last.")
+        if not chat.dialect.ends:
+            self._warn("The chat template ends no turn with a token, so the end token is added.")
         return finder
 
     def _note_template(self, batch: list[Conversation]) -> None:
@@ -169,12 +237,27 @@ class Encoder:
         with_tools = next((conversation for conversation in batch if conversation.tools), None)
         if with_tools and not self._has_tried_tools:
             self._has_tried_tools = True
-            render = self._chat.render_prompt
-            if _rendered(with_tools, render) == _rendered(with_tools, lambda m, _: render(m)):
+            render = self._chat_of(with_tools).render_prompt
+            if self._rendered(with_tools, render) == self._rendered(with_tools, lambda m, _: render(m)):
                 self._warn(
                     f"{with_tools.row.place}: has tools, but the model has no chat template that "
                     "shows them, so it will not see them. Choose a model that supports tools."
                 )
+
+    def _rendered(self, conversation: Conversation, render: Callable[[Any, Any], _T]) -> _T:
+        try:
+            return render(conversation.messages, conversation.tools)
+        except MaskError as error:
+            raise _unmaskable(conversation, str(error)) from None
+        except Exception as error:  # A template is a program, and can raise anything.
+            advice = "Check its roles, and data.system_prompt."
+            has_calls = any(message.get("tool_calls") for message in conversation.messages)
+            if has_calls and not self._chat.dialect.writes_calls:
+                advice = "The template has no place for tool calls. Choose a model that has."
+            raise InputError(
+                f"{conversation.row.place}: the model's chat template refused this conversation: "
+                f"{first_line(error)}\n  {advice}"
+            ) from None
 
     def _warn(self, warning: str) -> None:
         self.warnings[warning] = None
@@ -184,18 +267,6 @@ def _overlapping(offsets: list[Span], span: Span) -> Span:
     """A token that straddles the edge of a turn counts as the turn's."""
     first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
     return first, bisect_left(offsets, span[1], key=lambda offset: offset[0])
-
-
-def _rendered(conversation: Conversation, render: Callable[[Any, Any], _T]) -> _T:
-    try:
-        return render(conversation.messages, conversation.tools)
-    except MaskError as error:
-        raise _unmaskable(conversation, str(error)) from None
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InputError(
-            f"{conversation.row.place}: the model's chat template refused this conversation: "
-            f"{first_line(error)}\n  Check its roles, and data.system_prompt."
-        ) from None
 
 
 def _unmaskable(conversation: Conversation, cause: str) -> InputError:

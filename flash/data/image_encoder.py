@@ -12,6 +12,7 @@ from flash.data.image_files import BrokenImage, decode, read_file
 from flash.data.image_sources import is_inline, resolve
 from flash.data.images import Expansion, Image, digest_of, expand
 from flash.data.processor import OPTIONS_KEY, Processor
+from flash.data.prompts import as_parts
 from flash.errors import InputError, count, first_line
 
 REMEMBERED_IMAGES = 1 << 16
@@ -112,6 +113,13 @@ class ImageEncoder:
 def with_images(conversation: Conversation, encoded: Encoded, images: tuple[Image, ...]) -> Encoded:
     if encoded.is_clipped:
         return Encoded([], [(0, 0)], True)
+    earlier = tuple(with_images(conversation, one, images) for one in encoded.earlier)
+    encoded = replace(encoded, earlier=earlier)
+    if encoded.messages is not None:
+        parts = (part for message in encoded.messages for part in as_parts(message["content"]))
+        images = images[: sum(part["type"] == "image" for part in parts)]
+    if not images:
+        return encoded
     placeholder = images[0].expansion.placeholder
     places = [number for number, token in enumerate(encoded.tokens) if token == placeholder]
     if len(places) != len(images):

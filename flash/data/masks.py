@@ -1,170 +1,215 @@
-"""Finds the assistant's turns in a conversation's rendering, without editing the template."""
+"""Lays a conversation out so that each trained turn follows the prompt that it gets in use.
 
-import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+A turn is trained as the model must sample it, through a token at which generation stops. Turns
+share one text for as long as the template's later prompts keep them that way.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from flash.data import omissions
 from flash.data.chat import Chat
-from flash.data.prompts import Message, is_trained
+from flash.data.dialect import ANSWER, QUESTION, any_of, joined
+from flash.data.omissions import holds
+from flash.data.prompts import Message, is_prefill, is_trained, message_text
+from flash.data.sampled import closes_reasoning, continuation, without_empty_thought
 
 Span = tuple[int, int]
 """A half-open range, of characters or of tokens."""
-_TEXTS = ("Qxfirst", "Axfirst", "Qxsecond", "Axsecond")
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "fxcall", "arguments": {}}}
-
-
-@dataclass(frozen=True)
-class Markers:
-    opening: str
-    """What stands before every assistant turn: '<|im_start|>assistant\\n'."""
-    prefill: str
-    """What a prompt holds beyond that, and the model so never writes: an empty thought, say."""
-    closings: tuple[str, ...]
-    """What can end an assistant turn. Empty if the template writes nothing there."""
+Tools = list[Any] | None
 
 
 class MaskError(Exception):
-    """Why a conversation's assistant turns cannot be told from the rest."""
+    """Why a conversation's turns cannot be trained as the model would sample them."""
+
+
+@dataclass
+class Layout:
+    """One text to train on."""
+
+    text: str
+    messages: list[Message]
+    """Those that it was made from."""
+    spans: list[Span] = field(default_factory=list)
+    seams: set[int] = field(default_factory=set)
+    """Where a turn starts with more than its own plain text, or in the middle of that."""
 
 
 class TurnFinder:
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self.markers = markers = learn_markers(chat)
-        self._closing = _any_of(markers.closings)
-        cores = filter(None, (marker.strip() for marker in (markers.opening, *markers.closings)))
-        self._any_marker = _any_of(cores)
+    def __init__(self, chat: Chat, is_too_long: Callable[[str], bool] = lambda _: False) -> None:
+        """Turns whose prompt `is_too_long` cannot be trained, so they need not all be rendered."""
+        written = chat.render([QUESTION, ANSWER])
+        if any(written.count(turn["content"]) != 1 for turn in (QUESTION, ANSWER)):
+            raise ValueError("it does not write each turn once")
+        self._chat, self._dialect, self._is_too_long = chat, chat.dialect, is_too_long
+        self._ends = self._dialect.ends
+        self._any_end = any_of(self._ends)
 
-    def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
-        """The whole rendering, and the characters of each trained turn, its closing included."""
-        text = self._chat.render(messages, tools)
-        numbers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        # Text that imitates a marker is disguised, letter for letter, in a twin to search in.
-        disguised = self._disguised(messages), self._disguised(tools)
-        twin = text if disguised == (messages, tools) else self._chat.render(*disguised)
-        if len(twin) != len(text):
-            raise MaskError("its text imitates the markers that the chat template puts on turns")
-        spans = self._between_markers(twin)
-        if len(spans) != len(numbers):
-            spans = [self._after_prompt(twin, *disguised, number) for number in numbers]
-        trained = []
-        for number, (start, end) in zip(numbers, spans, strict=True):
-            if is_trained(messages[number]):
-                _check_calls(messages[number], text[start:end])
-                trained.append((start, end))
-        return text, trained
+    def render(self, messages: list[Message], tools: Tools) -> tuple[str, list[Span]]:
+        """The text that holds the last trained turn, and the characters that are trained in it."""
+        last = self.lay_out(messages, tools, [])[-1]
+        return last.text, last.spans
 
-    def _between_markers(self, text: str) -> list[Span]:
-        """One pass, which holds even where the template rewrites earlier turns."""
-        opening, prefill = self.markers.opening, self.markers.prefill
-        spans: list[Span] = []
-        position = 0
-        while opening.strip() and (position := text.find(opening, position)) >= 0:
-            position += len(opening)
-            closing = self._closing.search(text, position)
-            if closing is None or (spans and position < spans[-1][1]):
-                return []
-            spans.append(
-                (position + len(prefill) * text.startswith(prefill, position), closing.end())
+    def lay_out(self, messages: list[Message], tools: Tools, notices: list[str]) -> list[Layout]:
+        """At least one text, in the order of their turns. Adds to `notices` what is left out."""
+        given, messages = messages, self._dialect.one_call_a_turn(messages)
+        notices += [omissions.CALLS_APART] * (len(messages) > len(given))
+        is_rendered = self._chat.rendered_prompt(messages[:-1]) is not None
+        notices += [omissions.ALREADY_RENDERED] * is_rendered
+        layouts = [Layout("" if is_rendered else self._chat.render(messages, tools), messages)]
+        prompts = list(self._prompts(messages, tools, layouts[0].text, notices))
+        for number, prompt in reversed(prompts):
+            so_far, layout = messages[: number + 1], layouts[-1]
+            end = self._plain_end(layout.text, prompt, so_far[-1])
+            if end is None:
+                whole = layout.text if so_far == messages else None
+                body, closing = self._sampled(prompt, so_far, tools, whole, notices)
+                end = self._end_in(layout.text, prompt, body)
+                if end is None:
+                    layouts.append(layout := Layout(prompt + body + closing, so_far))
+                    end = len(layout.text)
+            layout.spans.insert(0, (len(prompt), end))
+            own, is_begun = message_text(so_far[-1]), number and is_prefill(messages[number - 1])
+            if is_begun or not (own and layout.text.startswith(own, len(prompt))):
+                layout.seams.add(len(prompt))
+            if self._any_end.search(layout.text, len(prompt), end - 1):
+                notices.append(omissions.END_INSIDE)
+        trained = [layout for layout in reversed(layouts) if layout.spans]
+        notices += [omissions.SEVERAL_SEQUENCES] * (len(trained) > 1)
+        return trained or layouts
+
+    def _prompts(
+        self, messages: list[Message], tools: Tools, whole: str, notices: list[str]
+    ) -> Iterator[tuple[int, str]]:
+        """Each trained turn's number and prompt. Past the token limit, only the last one's."""
+        numbers = [number for number, message in enumerate(messages) if is_trained(message)]
+        last, prompt, measured = -1, "", 0
+        for number in numbers:
+            is_last = number == numbers[-1]
+            known = None if is_last else self._extended(prompt, messages[last:number], whole)
+            prompt = known or self._prompt(messages[:number], tools)
+            notices += omissions.missing_from(prompt, messages[last + 1 : number], self._dialect)
+            yield (last := number), prompt
+            # Measuring takes time, so it waits until the prompt has doubled.
+            if not is_last and len(prompt) > 2 * measured:
+                measured = len(prompt)
+                if self._is_too_long(prompt):
+                    yield numbers[-1], self._prompt(messages[: numbers[-1]], tools)
+                    return
+
+    def _extended(self, prompt: str, added: list[Message], whole: str) -> str | None:
+        """The next prompt of a plain chat, without rendering all the earlier turns once more."""
+        if [m["role"] for m in added] != ["assistant", "user"] or not self._dialect.exchange:
+            return None
+        (answer, question), (between, after) = map(message_text, added), self._dialect.exchange
+        longer = f"{prompt}{answer}{between}{question}{after}"
+        return longer if whole.startswith(longer) else None
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        if messages:
+            return self._chat.render_prompt(messages, tools)
+        # A conversation may open with a greeting, and no template renders an empty one.
+        before, found, _ = self._chat.render([ANSWER], tools).partition(ANSWER["content"])
+        if not found:
+            raise MaskError("the model's chat template leaves out a first turn by the assistant")
+        return before.removesuffix(self._dialect.written(ANSWER).partition(found)[0])
+
+    def _plain_end(self, text: str, prompt: str, turn: Message) -> int | None:
+        """Most turns are their text and an end token, which takes no rendering to see."""
+        if turn.get("tool_calls") or self._dialect.split(turn)[0]:
+            return None
+        return self._end_after(text, prompt, message_text(turn))
+
+    def _end_in(self, text: str, prompt: str, body: str) -> int | None:
+        end, form = self._end_after(text, prompt, body), self._dialect.thought
+        if end is None and form:
+            return self._end_after(text, prompt, without_empty_thought(form, body))
+        return end
+
+    def _end_after(self, text: str, prompt: str, body: str) -> int | None:
+        if not (text.startswith(prompt) and text.startswith(body, len(prompt))):
+            return None
+        found = self._any_end.match(text, len(prompt) + len(body))
+        return found.end() if found else None
+
+    def _sampled(
+        self,
+        prompt: str,
+        messages: list[Message],
+        tools: Tools,
+        whole: str | None,
+        notices: list[str],
+    ) -> tuple[str, str]:
+        """What the model writes for the last of the messages, and the token that ends it."""
+        turn = messages[-1]
+        reasoning, bare = self._dialect.split(turn)
+        if self._chat.rendered_prompt(messages[:-1]) is not None and not bare.get("tool_calls"):
+            return self._as_given(prompt, turn, notices)
+        whole = whole or self._chat.render(messages, tools)
+        text = whole[len(prompt) :]
+        form = self._dialect.thought if reasoning else None
+        is_closed = form is not None and closes_reasoning(form, prompt)
+        if is_closed or not (whole.startswith(prompt) and holds(text, reasoning)):
+            text = self._rewritten(prompt, messages, tools)
+        body, closing = self._closed(text, turn)
+        if name := omissions.missing_call(body, turn):
+            calls = len(turn["tool_calls"])
+            which = f"one of a turn's {calls} calls, that" if calls > 1 else "the call"
+            raise MaskError(f"the model's chat template leaves out {which} to '{name}'")
+        if closing is None:
+            raise MaskError(f"the model's chat template writes no end for turn {len(messages)}")
+        if not holds(body, reasoning):
+            notices.append(
+                omissions.NO_ROOM_TO_REASON if is_closed else omissions.NO_PLACE_FOR_REASONING
             )
-        return spans
+        if not holds(body, message_text(bare)):
+            if not turn.get("tool_calls"):
+                raise MaskError(f"the model's chat template leaves text out of turn {len(messages)}")
+            notices.append(omissions.left_out("the text beside a tool call"))
+        return body, closing
 
-    def _after_prompt(
-        self, text: str, messages: list[Message], tools: list[Any] | None, number: int
-    ) -> Span:
-        """For turns that have no opening, or several: renders the conversation up to each."""
-        prompt = self._chat.render_prompt(messages[:number], tools) if number else ""
-        if not text.startswith(prompt):
-            prompt = prompt.removesuffix(self.markers.prefill)
-        if not number or not text.startswith(prompt):
-            raise MaskError(
-                f"the model's chat template gives no sign of where turn {number + 1} starts"
-            )
-        so_far = self._chat.render(messages[: number + 1], tools).rstrip()
-        shared = shared_length(so_far, text)
-        for closing in self._closing.finditer(text, len(prompt)):
-            # A turn may close several times, as after a thought. Its last closing counts.
-            if closing.end() >= shared or not self._closing.search(so_far, closing.end(), shared):
-                return len(prompt), closing.end()
-        return len(prompt), shared
+    def _rewritten(self, prompt: str, messages: list[Message], tools: Tools) -> str:
+        if len(messages) < 2 or not is_prefill(messages[-2]):
+            return continuation(self._dialect, prompt, messages[-1], tools)
+        start = self._chat.render_prompt(messages[:-2], tools)
+        whole = start + continuation(self._dialect, start, joined(*messages[-2:]), tools)
+        if not whole.startswith(prompt):
+            raise MaskError("the model's chat template changes the given beginning of its answer")
+        return whole[len(prompt) :]
 
-    def _disguised(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._any_marker.sub(_misspelt, value)
-        if isinstance(value, list):
-            return [self._disguised(item) for item in value]
-        if isinstance(value, dict):
-            return {
-                self._disguised(key): item if key == "role" else self._disguised(item)
-                for key, item in value.items()
-            }
-        return value
+    def _as_given(self, prompt: str, turn: Message, notices: list[str]) -> tuple[str, str]:
+        """The answer to a prompt that was rendered beforehand, which may bring its own end."""
+        text = message_text(turn)
+        if not holds(text, self._dialect.split(turn)[0]):
+            notices.append(omissions.NO_PLACE_FOR_REASONING)
+        for end in filter(None, (*self._ends, self._chat.tokenizer.eos_token)):
+            if text.rstrip().endswith(end):
+                return text.rstrip().removesuffix(end), end
+        return text, self._own_end(turn)
 
+    def _closed(self, text: str, turn: Message) -> tuple[str, str | None]:
+        if not self._dialect.closes_turns:
+            return text, self._own_end(turn)
+        # The last, since a turn's text may imitate one.
+        found = list(self._any_end.finditer(text))
+        return (text[: found[-1].start()], found[-1][0]) if found else (text, None)
 
-def learn_markers(chat: Chat) -> Markers:
-    """How the template opens and closes an assistant turn, from rendering made-up ones."""
-    turns: list[Message] = [
-        {"role": role, "content": text}
-        for role, text in zip(("user", "assistant") * 2, _TEXTS, strict=True)
-    ]
-    around_texts = re.split("|".join(_TEXTS), chat.render(turns))
-    if len(around_texts) != len(turns) + 1:
-        raise ValueError("it does not write each turn once")
-    _, earlier_lead, earlier_tail, last_lead, last_tail = around_texts
-    closed = chat.render(turns[:1]).rpartition(_TEXTS[0])[2]
-    prompted = chat.render_prompt(turns[:1]).rpartition(_TEXTS[0])[2]
-    lead = prompted[: shared_length(prompted, earlier_lead, last_lead)]
-    # The user turn's own closing is left out, since a tool's reply may close otherwise.
-    opening = lead[shared_length(closed, lead) :]
-
-    special = sorted(filter(str.strip, chat.tokenizer.get_added_vocab()), key=len, reverse=True)
-    tokens = _any_of(special)
-    closings = []
-    if found := tokens.search(last_tail):
-        closings = [found[0], *tokens.findall(earlier_tail)[:1]]
-        with suppress(Exception):  # Not every template takes tool calls.
-            calling: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-            closings += tokens.findall(chat.render([turns[0], calling]).partition("fxcall")[2])[-1:]
-    elif last_tail.strip():
-        closings = [last_tail.strip()]
-    return Markers(
-        opening if opening.strip() else lead,
-        prompted[len(lead) :],
-        tuple(dict.fromkeys(closings)),
-    )
+    def _own_end(self, turn: Message) -> str:
+        call_end = self._dialect.call_end if turn.get("tool_calls") else None
+        ends = (call_end, *self._ends, self._chat.tokenizer.eos_token)
+        if (end := next(filter(None, ends), None)) is None:
+            raise MaskError("neither the model's chat template nor its tokenizer has an end token")
+        return str(end)
 
 
 def closing_tokens(chat: Chat) -> list[int]:
     """The tokens with which the template ends an assistant turn, and which SFT so teaches."""
-    try:
-        closings = learn_markers(chat).closings if chat.has_template else ()
-    except Exception:  # A template may refuse the made-up turns, in any way.
-        return []
     added = chat.tokenizer.get_added_vocab()
-    return [added[closing] for closing in closings if closing in added]
+    return [added[end] for end in chat.dialect.ends] if chat.has_template else []
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
     """How far they agree from their start."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
-
-
-def _misspelt(marker: re.Match[str]) -> str:
-    """Changes only what trimming and JSON quoting leave alone, so the length holds."""
-    changed = re.sub("[A-Za-z]", lambda letter: "y" if letter[0] == "x" else "x", marker[0])
-    return changed if changed != marker[0] else re.sub(r'[^\s"\\]', "x", changed)
-
-
-def _check_calls(message: Message, written: str) -> None:
-    for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in written:
-            raise MaskError(
-                f"the model's chat template leaves out the call to '{call['function']['name']}'"
-            )

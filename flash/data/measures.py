@@ -83,9 +83,9 @@ class Measures:
             for name in self.columns.keys() - example.row.keys():
                 self.columns[name] = self.columns[name] or example.place
         self.rows += 1
-        self.tokens += len(example.tokens)
+        self.tokens += example.total_tokens
         self.trained_tokens += example.trained_tokens
-        self.longest = max(self.longest, len(example.tokens))
+        self.longest = max(self.longest, *(len(one.tokens) for one in example.sequences))
         for image in example.images:
             self.images += 1
             self.most_images = max(self.most_images, len(example.images))
@@ -96,8 +96,9 @@ class Measures:
         self.rows_checksum = crc32(_spell(row).encode(), self.rows_checksum)
         for image in example.images:
             self.rows_checksum = crc32(image.digest.encode(), self.rows_checksum)
-        numbers = array("i", [*example.tokens, -1, *chain.from_iterable(example.trained)])
-        self.tokens_checksum = crc32(numbers, self.tokens_checksum)
+        for one in example.sequences:
+            numbers = array("i", [*one.tokens, -1, *chain.from_iterable(one.trained)])
+            self.tokens_checksum = crc32(numbers, self.tokens_checksum)
 
     def as_json(self) -> dict[str, Any]:
         common = {"rows": self.rows, "dropped": self.dropped, "format": self.format}

@@ -129,7 +129,7 @@ class _Preparer:
         )
         conversations = islice(read, max_rows)
         path = self._scratch / ("eval" if held_out else "train")
-        examples = ExampleStore.write(path, self._examples(conversations, measures, seen))
+        examples = ExampleStore.write(path, self._examples(conversations, measures, seen, log))
         measures.empty_rows = log.empty_rows
         measures.has_corrected_rows |= log.has_split_lines
         losses = notices.losses(measures, self._config, self.has_images)
@@ -140,7 +140,7 @@ class _Preparer:
         return Split(examples, measures), seen
 
     def _examples(
-        self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints
+        self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints, log: ReadLog
     ) -> Iterator[Example]:
         encode = self.encoder.whole if self._is_sft else self.encoder.prompts
         fit = self._fit_whole if self._is_sft else self._fit_prompt
@@ -155,6 +155,8 @@ class _Preparer:
                     example = fit(conversation, encoded, measures)
                     measures.has_corrected_rows |= _is_corrected(conversation, example is not None)
                     if example:
+                        for notice in dict.fromkeys(encoded.notices):
+                            log.note(notice, example.place)
                         measures.add(example)
                         measures.add_to_checksums(conversation.row.values, example)
                         seen.add(conversation, self._config.data.system_prompt, images)
@@ -171,28 +173,35 @@ class _Preparer:
             return None
         images = encoded.images
         values = without_inline(conversation, images) if images else row.values
-        return Example(
-            row.place, values, conversation.messages, encoded.tokens, [], conversation.tools, images
-        )
+        messages, tools, own = conversation.messages, conversation.tools, conversation.template_kwargs
+        return Example(row.place, values, messages, encoded.tokens, [], tools, images, own)
 
     def _fit_whole(
         self, conversation: Conversation, encoded: Encoded, measures: Measures
     ) -> Example | None:
-        place, is_long = conversation.row.place, _length(encoded) > self._limit
+        place, sequences = conversation.row.place, (*encoded.earlier, encoded)
         if conversation.is_labelled_bad:
             measures.labelled_bad.add(place)
             return None
+        length = max(map(_length, sequences))
+        kept = [example for one in sequences if (example := self._within_limit(conversation, one))]
+        if not kept:
+            is_cut = length > self._limit and encoded.trained
+            (measures.too_long if is_cut else measures.unanswered).add(place, length)
+            return None
+        if length > self._limit:
+            measures.truncated.add(place, length)
+        return replace(kept[-1], earlier=tuple(kept[:-1])) if kept[1:] else kept[0]
+
+    def _within_limit(self, conversation: Conversation, encoded: Encoded) -> Example | None:
         within = ((max(start, 1), min(end, self._limit)) for start, end in encoded.trained)
         trained = [(start, end) for start, end in within if start < end]
         if not trained:
-            tally = measures.too_long if is_long and encoded.trained else measures.unanswered
-            tally.add(place, _length(encoded))
             return None
         tokens, images = encoded.tokens, encoded.images
-        if is_long:
-            measures.truncated.add(place, _length(encoded))
+        if _length(encoded) > self._limit:
             tokens, images = _cut(encoded, self._limit)
-        return Example(place, {}, [], tokens, trained, conversation.tools, images)
+        return Example(conversation.row.place, {}, [], tokens, trained, conversation.tools, images)
 
 
 def _is_corrected(conversation: Conversation, is_kept: bool) -> bool:

@@ -30,6 +30,16 @@ def without_answer(messages: list[Message]) -> list[Message]:
     return messages[:end]
 
 
+def is_prefill(message: Message) -> bool:
+    """The given beginning of an assistant turn, which the model continues."""
+    return message["role"] == "assistant" and message.get("prefix") is True
+
+
+def last_asked(messages: list[Message]) -> str:
+    """The text of a prompt's last turn, short of a prefill."""
+    return message_text((without_answer(messages) or messages)[-1])
+
+
 def is_trained(message: Message) -> bool:
     """An assistant turn that says something, and is not switched off with `weight: 0`."""
     if message["role"] != "assistant" or message.get("weight") == 0:

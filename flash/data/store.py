@@ -26,10 +26,22 @@ class Example:
     tools: list[Any] | None = None
     images: tuple[Image, ...] = ()
     """One for each image part of the messages. `tokens` holds all their tokens."""
+    template_kwargs: dict[str, Any] | None = None
+    """The row's own settings for the chat template."""
+    earlier: tuple["Example", ...] = ()
+    """SFT's further sequences, for earlier turns that the template rewrites in this one."""
+
+    @property
+    def sequences(self) -> tuple["Example", ...]:
+        return (*self.earlier, self)
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(len(sequence.tokens) for sequence in self.sequences)
 
     @property
     def trained_tokens(self) -> int:
-        return sum(end - start for start, end in self.trained)
+        return sum(end - start for one in self.sequences for start, end in one.trained)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Protocol
 from flash.algorithms.sft import sft_batch
 from flash.algorithms.teaching import ask_teacher, divergence
 from flash.data.chat import Chat
-from flash.data.prompts import message_text
+from flash.data.prompts import last_asked
 from flash.data.store import Example
 from flash.engines.interface import Sampling
 from flash.errors import RunError
@@ -117,7 +117,7 @@ def make_scorer(job: Job, spec: EvalSpec, backend: Backend, chat: Chat, stack: E
         return [
             {
                 "row": example.place,
-                "prompt": message_text(example.messages[-1]),
+                "prompt": last_asked(example.messages),
                 "samples": [_sample(rollout, next(values)) for rollout in group],
             }
             for example, group in zip(examples, rollouts.groups, strict=True)
@@ -147,10 +147,11 @@ def _loss(backend: Trainer, chat: Chat, example: Example) -> Record:
     loss = backend.measure(sft_batch([example]))["loss"]
     if not math.isfinite(loss):
         raise RunError(f"The loss on {example.place} is not finite. Try an earlier checkpoint.")
-    answer = "\n".join(chat.decode(example.tokens[start:end]) for start, end in example.trained)
+    first, sequences = example.sequences[0], example.sequences
+    answer = "\n".join(chat.decode(one.tokens[a:b]) for one in sequences for a, b in one.trained)
     return {
         "row": example.place,
-        "prompt": chat.decode(example.tokens[: example.trained[0][0]]),
+        "prompt": chat.decode(first.tokens[: first.trained[0][0]]),
         "samples": [{"value": loss, "completion": answer, "tokens": example.trained_tokens}],
     }
 

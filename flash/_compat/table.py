@@ -185,6 +185,11 @@ NAMES = {
         "runs_cancel": "flash.cli.runs:cancel_run",
     },
     "flash.cli.arguments": {"refuse_used_output": "flash.launch"},
+    "flash.data.markers": {
+        "Markers": "flash._compat.markers",
+        "learn_markers": "flash._compat.markers",
+        "shared_length": "flash.data.dialect",
+    },
     "flash.cli.check": {"SHOWN_CHARACTERS": "flash.launch.verdict"},
     "flash.cli.evaluate": {
         "run_evaluation": "flash.display.evaluation",

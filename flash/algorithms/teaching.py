@@ -16,10 +16,10 @@ def ask_teacher(
     """A signal over each rollout's sampled tokens, and how many turns could be put to it."""
     turns = [
         [
-            (len(own), translator.translate(context, messages, rollout.example.tools, own))
+            (len(own), translator.translate(context, messages, row.tools, own, row.template_kwargs))
             for context, messages, own in _turns(rollout)
         ]
-        for rollout in rollouts
+        for rollout, row in ((rollout, rollout.example) for rollout in rollouts)
     ]
     requests = [asked.request for each in turns for _, asked in each if asked]
     answers = iter(teacher.score(requests, top_k) if requests else [])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flash.config.schema import DataConfig
-from flash.data import turns
+from flash.data import template_kwargs, turns
 from flash.data.cells import BrokenValue, as_text, is_empty, unpacked
 from flash.data.columns import plain_name, with_mapped, with_plain_names
 from flash.data.flags import as_number
@@ -38,6 +38,7 @@ class Conversation:
     """As the row gives them, one for each image part of the messages."""
     folder: Path | None = None
     """Where their paths start."""
+    template_kwargs: dict[str, Any] | None = None
 
     @property
     def size(self) -> int:
@@ -77,7 +78,8 @@ def read_conversations(
         if is_zero and not conversation.is_labelled_bad:
             flag_notes.add(_LABELLED_ZERO)
         unread = unread_notes(row.values, conversation.messages, found, ignored, rows_hold_state)
-        for note in chain(sorted(flag_notes) * with_answers, unread):
+        told = flag_notes if with_answers else flag_notes & {template_kwargs.PREFILLED}
+        for note in chain(sorted(told), unread):
             log.note(note, row.place)
         yield conversation
 
@@ -126,14 +128,24 @@ def _conversation(
             messages = _untrained(messages)
         elif found.is_preference and with_answers:
             messages = _last_answer_alone(messages)
+    is_prompt = found.prompt == "prompt" and "prompt" not in found.mapping
     if found.completion:
-        messages = read(found.completion, lambda value: _answered(messages, value, found, notes))
+        asked = messages
+        messages = read(found.completion, lambda value: _answered(asked, value, found, notes))
+        if asked[-1]["role"] == "assistant" and messages[: len(asked)] == asked:
+            last = len(asked) - 1
+            if message_text(asked[last]).strip() == message_text(messages[last + 1]).strip():
+                del messages[last]  # The row holds its answer twice.
+            elif prefill := template_kwargs.prefill_of(row.values, asked, is_prompt, notes):
+                messages[last] = prefill
     elif not with_answers:
+        prefill = template_kwargs.prefill_of(row.values, messages, is_prompt, notes)
         messages = without_answer(messages)
         if all(message["role"] == "system" for message in messages):
             raise InputError(
                 f"{row.place}: '{found.prompt}' has no user turn. Mend or remove the row."
             )
+        messages += [prefill] if prefill else []
     own = row.values.get("system")
     system = own if isinstance(own, str) and own.strip() else config.system_prompt
     if system and messages[0]["role"] != "system":
@@ -145,7 +157,8 @@ def _conversation(
         read(found.prompt, lambda _: turns.check_no_marker(messages))
     # OpenAI's older format calls them functions.
     tools = read("tools", read_tools) or (_functions(row) if is_whole else None)
-    return Conversation(row, found, messages, tools, images, folder)
+    settings = read(template_kwargs.COLUMN, template_kwargs.read_template_kwargs)
+    return Conversation(row, found, messages, tools, images, folder, settings)
 
 
 def _functions(row: Row) -> list[Any] | None:

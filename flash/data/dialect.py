@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from flash.data.prompts import Message, is_prefill, message_text
@@ -47,7 +46,7 @@ class Dialect:
     def opening(self) -> str:
         """From a question's text to the assistant's turn, short of what only a prompt holds."""
         prompted = _PREFILLED_TAGS.sub("", _after(self.prompt, QUESTION))
-        return commonprefix([prompted, _after(self._try([QUESTION, ANSWER]), QUESTION)])
+        return prompted[: shared_length(prompted, _after(self._try([QUESTION, ANSWER]), QUESTION))]
 
     def is_rendered(self, text: str) -> bool:
         """Whether a text starts with a prompt's marker, and goes on to open an assistant turn."""
@@ -104,7 +103,7 @@ class Dialect:
         """The tokens that end an answer, the last turn's first. Empty if no token does."""
         following = self._try([QUESTION, ANSWER, _NEXT, ANSWER])
         earlier = following.partition(ANSWER["content"])[2].partition(_NEXT["content"])[0]
-        if shared := self.tokens.findall(commonprefix([self._tail, earlier])):
+        if shared := self.tokens.findall(earlier[: shared_length(self._tail, earlier)]):
             return (shared[-1],)
         # What closes an earlier turn may also close the reasoning, in the middle of a turn.
         inner = self.thought.closing if self.thought else ""
@@ -209,6 +208,12 @@ class Dialect:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How far they agree from their start."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
 def joined(prefill: Message, rest: Message) -> Message:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from flash.data import omissions
 from flash.data.chat import Chat, plain_pieces
 from flash.data.conversations import Conversation
+from flash.data.dialect import shared_length
 from flash.data.images import Image
-from flash.data.masks import Layout, MaskError, Span, TurnFinder, shared_length
+from flash.data.masks import Layout, MaskError, Span, TurnFinder
 from flash.data.prompts import Message, is_prefill, is_trained, message_text, shows_images
 from flash.data.reasoning import split_reasoning
 from flash.data.rows import SIZE_PER_BATCH
@@ -36,10 +37,18 @@ class Encoded:
     """Those of the conversation that it was made from. None stands for all."""
     notices: Sequence[str] = ()
     """Warnings that count this row."""
+    is_rewritten: bool = False
+    """Whether it is other than the template's rendering of the whole conversation."""
+    is_refused: bool = False
+
+
+_REFUSED = Encoded([], messages=[], is_refused=True)
 
 
 class Encoder:
-    def __init__(self, chat: Chat, max_tokens: int) -> None:
+    def __init__(self, chat: Chat, max_tokens: int, is_resumed: bool = False) -> None:
+        """A resumed run must go on, so it drops the rows that a new one would refuse."""
+        self._is_resumed = is_resumed
         self._chat, self._tokenizer = chat, chat.tokenizer
         self._room = max(FEWEST_CHARACTERS, max_tokens * CHARACTERS_PER_TOKEN)
         self._max_tokens, self._has_tried_tools = max_tokens, False
@@ -76,9 +85,16 @@ class Encoder:
     def _chat_of(self, conversation: Conversation) -> Chat:
         return self._chat.with_kwargs(conversation.template_kwargs)
 
+    def _unread_settings(self, conversation: Conversation) -> list[str]:
+        names, template = conversation.template_kwargs or (), self._tokenizer.chat_template
+        return [omissions.unread_setting(name) for name in names if name not in str(template)]
+
     def _prompt_notices(self, conversation: Conversation, prompt: str) -> list[str]:
         chat, messages = self._chat_of(conversation), conversation.messages
-        notices = list(omissions.missing_from(prompt, messages, chat.dialect))
+        # A prefill is there, or rendering has failed.
+        shown = messages[:-1] if is_prefill(messages[-1]) else messages
+        notices = self._unread_settings(conversation)
+        notices += omissions.missing_from(prompt, shown, chat.dialect)
         if chat.has_template:
             notices += [omissions.ALREADY_RENDERED] * bool(chat.rendered_prompt(messages))
         return notices
@@ -89,20 +105,33 @@ class Encoder:
         waiting: list[tuple[list[Layout], list[str]]] = []
         size = 0
         for conversation in batch:
-            notices: list[str] = []
+            notices = self._unread_settings(conversation)
             finder = self._finder(self._chat_of(conversation))
-            layouts = self._rendered(conversation, partial(finder.lay_out, notices=notices))
+            layouts = self._rendered(conversation, partial(self._laid_out, finder, notices))
             size += sum(len(_valid(conversation, layout.text)) for layout in layouts)
             waiting.append((layouts, notices))
             if size > 2 * SIZE_PER_BATCH or conversation is batch[-1]:
                 encoded = iter(self._masked([one for layouts, _ in waiting for one in layouts]))
                 for layouts, notices in waiting:
-                    *earlier, last = islice(encoded, len(layouts))
+                    *earlier, last = islice(encoded, len(layouts)) if layouts else [_REFUSED]
                     results.append(replace(last, earlier=tuple(earlier), notices=notices))
                 waiting, size = [], 0
         return results
 
+    def _laid_out(
+        self, finder: TurnFinder, notices: list[str], messages: list[Message], tools: Any
+    ) -> list[Layout]:
+        try:
+            return finder.lay_out(messages, tools, notices)
+        except MaskError as error:
+            if not self._is_resumed:
+                raise
+            notices[:] = [omissions.dropped_on_resuming(str(error))]
+            return []
+
     def _masked(self, layouts: list[Layout]) -> list[Encoded]:
+        if not layouts:
+            return []
         encodings, results = self._tokenize([layout.text for layout in layouts]), []
         for number, layout in enumerate(layouts):
             text, spans, tokens = layout.text, layout.spans, encodings["input_ids"][number]
@@ -118,7 +147,15 @@ class Encoder:
                     tokens, trained = self._cut_at(cuts, layout, tokens) or (tokens, trained)
             else:
                 trained = [self._by_prefixes(text, tokens, span) for span in spans]
-            results.append(Encoded(tokens, trained, len(text) > self._room, (), (), layout.messages))
+            results.append(
+                Encoded(
+                    tokens,
+                    trained,
+                    len(text) > self._room,
+                    messages=layout.messages,
+                    is_rewritten=layout.is_rewritten,
+                )
+            )
         return results
 
     def _cut_at(
@@ -147,7 +184,12 @@ class Encoder:
             chat = self._chat_of(conversation)
             for encoded in (*last.earlier, last):
                 messages = chat.dialect.fitted(encoded.messages or conversation.messages)
-                if encoded.is_clipped or shows_images(messages) or is_prefill(messages[-1]):
+                if (
+                    encoded.is_clipped
+                    or encoded.is_refused
+                    or shows_images(messages)
+                    or is_prefill(messages[-1])
+                ):
                     continue
                 assert chat.reference
                 if cause := chat.reference.difference(messages, conversation.tools, encoded.tokens):
@@ -238,7 +280,9 @@ class Encoder:
         if with_tools and not self._has_tried_tools:
             self._has_tried_tools = True
             render = self._chat_of(with_tools).render_prompt
-            if self._rendered(with_tools, render) == self._rendered(with_tools, lambda m, _: render(m)):
+            if self._rendered(with_tools, render) == self._rendered(
+                with_tools, lambda m, _: render(m)
+            ):
                 self._warn(
                     f"{with_tools.row.place}: has tools, but the model has no chat template that "
                     "shows them, so it will not see them. Choose a model that supports tools."

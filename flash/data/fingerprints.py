@@ -32,6 +32,7 @@ class Fingerprints:
             digest.update(ascii(sorted(conversation.row.values.items())).encode())
         self._prompts.append(int.from_bytes(digest.digest()))
         digest.update(_spelt(messages[len(prompt) :]) + ascii(conversation.tools).encode())
+        digest.update(ascii(conversation.template_kwargs).encode())
         self._wholes.append(int.from_bytes(digest.digest()))
 
     def repeats(self) -> tuple[int, int, int] | None:

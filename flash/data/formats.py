@@ -187,7 +187,8 @@ def _completion_column(
     if mapped := _first(found, mapping):
         return None if is_whole and mapped != "completion" else mapped
     if is_whole:
-        return None
+        # A prompt may end in the beginning of the answer, which its completion continues.
+        return "completion" if prompt == "prompt" and "completion" in found else None
     if usual := _first(("completion", _USUAL_COMPLETION.get(prompt, "")), found):
         return usual
     if needed and len(found) > 1:

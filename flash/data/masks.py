@@ -4,7 +4,7 @@ A turn is trained as the model must sample it, through a token at which generati
 share one text for as long as the template's later prompts keep them that way.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from flash.data.chat import Chat
 from flash.data.dialect import ANSWER, QUESTION, any_of, joined
 from flash.data.omissions import holds
 from flash.data.prompts import Message, is_prefill, is_trained, message_text
+from flash.data.reasoning import may_reason
 from flash.data.sampled import closes_reasoning, continuation, without_empty_thought
 
 Span = tuple[int, int]
@@ -32,6 +33,8 @@ class Layout:
     messages: list[Message]
     """Those that it was made from."""
     spans: list[Span] = field(default_factory=list)
+    is_rewritten: bool = False
+    """Whether it is other than the template's rendering of the whole conversation."""
     seams: set[int] = field(default_factory=set)
     """Where a turn starts with more than its own plain text, or in the middle of that."""
 
@@ -67,7 +70,7 @@ class TurnFinder:
                 body, closing = self._sampled(prompt, so_far, tools, whole, notices)
                 end = self._end_in(layout.text, prompt, body)
                 if end is None:
-                    layouts.append(layout := Layout(prompt + body + closing, so_far))
+                    layouts.append(layout := Layout(prompt + body + closing, so_far, [], True))
                     end = len(layout.text)
             layout.spans.insert(0, (len(prompt), end))
             own, is_begun = message_text(so_far[-1]), number and is_prefill(messages[number - 1])
@@ -101,6 +104,8 @@ class TurnFinder:
     def _extended(self, prompt: str, added: list[Message], whole: str) -> str | None:
         """The next prompt of a plain chat, without rendering all the earlier turns once more."""
         if [m["role"] for m in added] != ["assistant", "user"] or not self._dialect.exchange:
+            return None
+        if may_reason(added[0]):
             return None
         (answer, question), (between, after) = map(message_text, added), self._dialect.exchange
         longer = f"{prompt}{answer}{between}{question}{after}"
@@ -165,7 +170,9 @@ class TurnFinder:
             )
         if not holds(body, message_text(bare)):
             if not turn.get("tool_calls"):
-                raise MaskError(f"the model's chat template leaves text out of turn {len(messages)}")
+                raise MaskError(
+                    f"the model's chat template leaves text out of turn {len(messages)}"
+                )
             notices.append(omissions.left_out("the text beside a tool call"))
         return body, closing
 
@@ -207,9 +214,3 @@ def closing_tokens(chat: Chat) -> list[int]:
     """The tokens with which the template ends an assistant turn, and which SFT so teaches."""
     added = chat.tokenizer.get_added_vocab()
     return [added[end] for end in chat.dialect.ends] if chat.has_template else []
-
-
-def shared_length(*sequences: Sequence[object]) -> int:
-    """How far they agree from their start."""
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))

@@ -34,11 +34,23 @@ END_INSIDE = (
     f"{_IN} an answer holds a token at which generation stops, so the model cannot write what "
     "follows it. Remove that token from the text."
 )
-ALREADY_RENDERED = f"{_IN} the prompt is already in the chat template's format, and is used as it is."
+ALREADY_RENDERED = (
+    f"{_IN} the prompt is already in the chat template's format, and is used as it is."
+)
 SEVERAL_SEQUENCES = (
     f"{_IN} the chat template rewrites earlier turns. Each turn is trained as the model would "
     "sample it, in a sequence with its own prompt, which takes more tokens."
 )
+
+
+def dropped_on_resuming(cause: str) -> str:
+    cause = cause.replace("{", "{{").replace("}", "}}")
+    return f"Dropped {{rows}} (first: {{first}}) that cannot be trained on, because {cause}."
+
+
+def unread_setting(name: str) -> str:
+    name = name[:40].replace("{", "{{").replace("}", "}}")
+    return f"{_IN} chat_template_kwargs has '{name}', which the chat template does not use."
 
 
 def left_out(what: str) -> str:

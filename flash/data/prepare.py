@@ -64,13 +64,14 @@ def prepare_data(
     algorithm: str = "grpo",
     rows_hold_state: bool = False,
     on_rows: Callable[[int], None] | None = None,
+    is_resumed: bool = False,
 ) -> PreparedData:
     """Whole conversations with their trained positions, or prompts, as the algorithm asks.
 
     `on_rows` is told the number of rows in each batch that has been tokenised.
     """
     data = config.data
-    preparer = _Preparer(config, chat, scratch, algorithm, rows_hold_state)
+    preparer = _Preparer(config, chat, scratch, algorithm, rows_hold_state, is_resumed)
     preparer.on_rows = on_rows
     train, seen = preparer.read(data.train, held_out=False)
     if chat.processor and not preparer.has_images:
@@ -109,13 +110,19 @@ def source_conversations(
 
 class _Preparer:
     def __init__(
-        self, config: RunConfig, chat: Chat, scratch: Path, algorithm: str, rows_hold_state: bool
+        self,
+        config: RunConfig,
+        chat: Chat,
+        scratch: Path,
+        algorithm: str,
+        rows_hold_state: bool,
+        is_resumed: bool,
     ) -> None:
         self._config, self._scratch, self._rows_hold_state = config, scratch, rows_hold_state
         self._is_sft = is_sft = algorithm_spec(algorithm).data == "conversations"
         self._limit = config.train.max_tokens if is_sft else config.rollout.max_prompt_tokens
         self._images = ImageEncoder(chat, scratch, algorithm)
-        self.encoder = Encoder(chat, self._limit)
+        self.encoder = Encoder(chat, self._limit, is_resumed)
         self.warnings: list[str] = []
         self.has_images = False
         self.on_rows: Callable[[int], None] | None = None
@@ -140,7 +147,11 @@ class _Preparer:
         return Split(examples, measures), seen
 
     def _examples(
-        self, conversations: Iterator[Conversation], measures: Measures, seen: Fingerprints, log: ReadLog
+        self,
+        conversations: Iterator[Conversation],
+        measures: Measures,
+        seen: Fingerprints,
+        log: ReadLog,
     ) -> Iterator[Example]:
         encode = self.encoder.whole if self._is_sft else self.encoder.prompts
         fit = self._fit_whole if self._is_sft else self._fit_prompt
@@ -152,17 +163,26 @@ class _Preparer:
                 for conversation, encoded, images in zip(batch, encode(batch), shown, strict=True):
                     if images:
                         encoded, self.has_images = with_images(conversation, encoded, images), True
-                    example = fit(conversation, encoded, measures)
+                    example = None if encoded.is_refused else fit(conversation, encoded, measures)
+                    measures.has_corrected_rows |= self._may_fit_otherwise(conversation, encoded)
                     measures.has_corrected_rows |= _is_corrected(conversation, example is not None)
-                    if example:
+                    if example or encoded.is_refused:
                         for notice in dict.fromkeys(encoded.notices):
-                            log.note(notice, example.place)
+                            log.note(notice, conversation.row.place)
+                    if example:
                         measures.add(example)
                         measures.add_to_checksums(conversation.row.values, example)
                         seen.add(conversation, self._config.data.system_prompt, images)
                         yield example
                 if self.on_rows:
                     self.on_rows(len(batch))
+
+    def _may_fit_otherwise(self, conversation: Conversation, encoded: Encoded) -> bool:
+        """Whether earlier releases rendered the row otherwise, so that it may have fitted."""
+        if 2 * _length(encoded) < self._limit:
+            return encoded.is_refused
+        is_changed = encoded.is_rewritten or encoded.notices or conversation.template_kwargs
+        return bool(is_changed) or any(len(message) > 2 for message in conversation.messages)
 
     def _fit_prompt(
         self, conversation: Conversation, encoded: Encoded, measures: Measures
@@ -173,7 +193,11 @@ class _Preparer:
             return None
         images = encoded.images
         values = without_inline(conversation, images) if images else row.values
-        messages, tools, own = conversation.messages, conversation.tools, conversation.template_kwargs
+        messages, tools, own = (
+            conversation.messages,
+            conversation.tools,
+            conversation.template_kwargs,
+        )
         return Example(row.place, values, messages, encoded.tokens, [], tools, images, own)
 
     def _fit_whole(

@@ -42,6 +42,6 @@ def last_asked(messages: list[Message]) -> str:
 
 def is_trained(message: Message) -> bool:
     """An assistant turn that says something, and is not switched off with `weight: 0`."""
-    if message["role"] != "assistant" or message.get("weight") == 0:
+    if message["role"] != "assistant" or message.get("weight") == 0 or is_prefill(message):
         return False
     return bool(message_text(message).strip() or message.get("tool_calls"))

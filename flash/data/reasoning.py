@@ -8,7 +8,9 @@ OPEN, CLOSE = "<think>", "</think>"
 
 def split_reasoning(message: Message, reads_tags: bool) -> tuple[str, Message]:
     """The reasoning, and the turn without it. With `reads_tags`, it may be in the turn's text."""
-    reasoning = next((text for key in FIELDS if isinstance(text := message.get(key), str) and text), "")
+    reasoning = next(
+        (text for key in FIELDS if isinstance(text := message.get(key), str) and text), ""
+    )
     rest = {key: value for key, value in message.items() if key not in FIELDS}
     before, closed, answer = message_text(message).partition(CLOSE)
     if not (reads_tags and closed):

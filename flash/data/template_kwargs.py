@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from flash.data.cells import is_empty, unpacked
-from flash.data.prompts import Message
-from flash.data.turns import BrokenValue
+from flash.data.cells import BrokenValue, is_empty, unpacked
+from flash.data.prompts import Message, message_text
 
 COLUMN = "chat_template_kwargs"
 _CONTINUE = "continue_final_message"
 # These are arguments of apply_chat_template, which no template gets to see.
-_RESERVED = frozenset(
-    "chat_template conversation messages tools tokenize add_generation_prompt padding truncation "
-    "max_length tokenizer_kwargs return_tensors return_dict return_assistant_tokens_mask".split()
-)
+_RESERVED = {
+    *("chat_template", "conversation", "messages", "tools", "add_generation_prompt", "tokenize"),
+    *("padding", "truncation", "max_length", "tokenizer_kwargs", "return_tensors", "return_dict"),
+    "return_assistant_tokens_mask",
+}
 PREFILLED = (
     "In {rows} (first: {first}), the prompt ends in an assistant turn, which the model will "
     "continue. If that turn is a reference answer, set data.columns.messages=prompt."
@@ -32,13 +32,17 @@ def read_template_kwargs(value: Any) -> dict[str, Any] | None:
     return own or None
 
 
-def prefill_flag(values: dict[str, Any], last: Message) -> bool | None:
-    """What the row says of continuing its last turn, in any API's spelling."""
-    own = unpacked(values.get(COLUMN))
+def prefill_of(
+    values: dict[str, Any], messages: list[Message], is_prompt: bool, notes: set[str]
+) -> Message | None:
+    """The last turn, if it is the beginning of an answer. It is in a column called `prompt`, as
+    for TRL, and wherever the row says so in any API's spelling."""
+    last, own = messages[-1], unpacked(values.get(COLUMN))
+    if last["role"] != "assistant" or last.get("tool_calls") or not message_text(last):
+        return None
     flags = [last.get("prefix"), last.get("partial"), values.get(_CONTINUE)]
     flags += [own.get(_CONTINUE)] if isinstance(own, dict) else []
-    return next((flag for flag in flags if isinstance(flag, bool)), None)
-
-
-def as_prefilled(messages: list[Message]) -> list[Message]:
-    return [*messages[:-1], messages[-1] | {"prefix": True}]
+    flag = next((flag for flag in flags if isinstance(flag, bool)), None)
+    if flag is None and is_prompt:
+        notes.add(PREFILLED)
+    return last | {"prefix": True} if flag or (flag is None and is_prompt) else None

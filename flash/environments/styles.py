@@ -11,7 +11,7 @@ from flash.config.reward_parts import FunctionPart
 from flash.data.cells import is_empty, unpacked
 from flash.data.formats import PROMPT_COLUMNS
 from flash.data.images import open_images
-from flash.data.prompts import message_text
+from flash.data.prompts import last_asked, message_text
 from flash.data.store import Example
 from flash.data.turns import holds_turns, spells_turns
 from flash.environments.scorer import Pending, Scorer, attempt, attempt_each
@@ -135,7 +135,7 @@ class UserFunction(Scorer):
         as_messages = self._conversational
         if as_messages is None:
             as_messages = _is_conversational(example.row) or any(c.turns for c in completions)
-        prompt = example.messages if as_messages else message_text(example.messages[-1])
+        prompt = example.messages if as_messages else last_asked(example.messages)
         arguments = {
             name: [deepcopy(value) for _ in completions]
             for name, value in example.row.items()

@@ -230,7 +230,8 @@ class RecordedInputs:
             if old != new:
                 warnings.append(
                     f"{key} has the same rows, but gives other tokens than before. The tokenizer "
-                    "or the chat template has changed, or the template writes today's date."
+                    "or the chat template has changed, the template writes today's date, or this "
+                    "release of Flash has corrected how such rows are rendered or masked."
                 )
         for key, name in (("model", job.config.model), ("teacher.model", job.config.teacher.model)):
             if before[key] != now[key]:

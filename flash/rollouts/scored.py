@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from flash.data.prompts import message_text
+from flash.data.prompts import last_asked
 from flash.data.store import Example
 from flash.engines.interface import Generated
 from flash.environments.scores import Score
@@ -64,7 +64,7 @@ class Rollout:
         episode = self.episode
         return {
             "row": self.example.place,
-            "prompt": message_text(self.example.messages[-1]),
+            "prompt": last_asked(self.example.messages),
             "completion": self.text,
             "tokens": len(self.sampled),
             "truncated": self.truncated,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flash.data.chat import Chat
-from flash.data.prompts import Message
+from flash.data.prompts import Message, is_prefill
 from flash.errors import RunError, first_line
 from flash.teachers.alignment import Aligner, Span
 from flash.teachers.scoring import IMPOSSIBLE, Request, Scored
@@ -81,12 +81,13 @@ class Translator:
         messages: list[Message],
         tools: list[Any] | None,
         completion: list[int],
+        template_kwargs: dict[str, Any] | None = None,
     ) -> Translation | None:
-        """None when nothing can be scored."""
+        """None when nothing can be scored. `template_kwargs` are the row's own."""
         if isinstance(self._route, _ByIds):
             translation = self._route.translate(prompt_tokens, completion)
         else:
-            translation = self._route.translate(messages, tools, completion)
+            translation = self._route.translate(messages, tools, completion, template_kwargs)
         request = translation.request
         # A server scores a prompt only on its way to generating, so it needs room for one token.
         fits = self._context is None or len(request.tokens) < self._context
@@ -123,15 +124,20 @@ class _ByBytes:
         self._teacher_space = opens_with_space(teacher, teacher_spelling)
 
     def translate(
-        self, messages: list[Message], tools: list[Any] | None, completion: list[int]
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        completion: list[int],
+        template_kwargs: dict[str, Any] | None,
     ) -> Translation:
         has_ended = bool(completion) and completion[-1] in self._student_ends
         pieces = [self._spelling.of(token) for token in completion[: -1 if has_ended else None]]
-        sent, spans = self._aligner.align(self._opened_for_teacher(pieces))
+        opened = pieces if is_prefill(messages[-1]) else self._opened_for_teacher(pieces)
+        sent, spans = self._aligner.align(opened)
         if has_ended and self._teacher_end is not None:
             spans.append(Span(_only(len(pieces)), _only(len(sent))))
             sent.append(self._teacher_end)
-        prompt = self._prompt(messages, tools)
+        prompt = self._prompt(self._teacher.with_kwargs(template_kwargs), messages, tools)
         return Translation(Request(prompt + sent, len(prompt)), spans, len(completion))
 
     def _opened_for_teacher(self, pieces: list[bytes | None]) -> list[bytes | None]:
@@ -141,15 +147,15 @@ class _ByBytes:
             return pieces
         return [first.removeprefix(b" ") if self._student_space else b" " + first, *pieces[1:]]
 
-    def _prompt(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
+    def _prompt(self, teacher: Chat, messages: list[Message], tools: list[Any] | None) -> list[int]:
         try:
-            text = self._teacher.render_prompt(messages, tools)
+            text = teacher.render_prompt(messages, tools)
         except Exception as error:  # A template is a program, and may raise anything.
             raise RunError(
                 f"The teacher's chat template refuses a prompt: {first_line(error)}. Change the "
                 "prompts to suit it, or set teacher.model to a model whose template takes them."
             ) from error
-        return self._teacher.encode([text])[0]
+        return teacher.encode([text])[0]
 
 
 def _only(position: int) -> range:

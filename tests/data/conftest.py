@@ -49,6 +49,6 @@ def trained(prepare, tokenizer):
 
     def run(rows, template=templates.CHATML, **options):
         [example] = prepare(rows, template=template, **options).train.examples.take([0])
-        return [tokenizer.decode(example.tokens[start:end]) for start, end in example.trained]
+        return [tokenizer.decode(s.tokens[a:b]) for s in example.sequences for a, b in s.trained]
 
     return run

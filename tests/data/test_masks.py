@@ -68,9 +68,10 @@ def test_a_question_that_repeats_the_answer_is_not_trained(prepare):
     assert example.trained == [(len(example.tokens) - 3, len(example.tokens) - 1)]
 
 
-def test_dropped_reasoning_is_not_looked_for(trained):
+def test_reasoning_that_later_prompts_drop_is_trained_as_it_was_sampled(trained):
     rows = [{"messages": chat("a", "<think>old</think>b", "c", "<think>new</think>d")}]
-    assert trained(rows, QWEN3) == ["b<|im_end|>", "<think>\nnew\n</think>\n\nd<|im_end|>"]
+    expected = ["<think>\nold\n</think>\n\nb<|im_end|>", "<think>\nnew\n</think>\n\nd<|im_end|>"]
+    assert trained(rows, QWEN3) == expected
 
 
 def test_a_thought_that_the_prompt_supplies_is_not_trained(trained):
@@ -107,7 +108,7 @@ def test_tools_reach_the_prompt_or_are_warned_of(prepare, tokenizer):
     assert example.tools == TOOL_ROW["tools"]
     assert '"parameters": {}' in tokenizer.decode(example.tokens)
     assert data.warnings == []
-    assert "will not see them" in prepare([TOOL_ROW], "opd", CHATML).warnings[0]
+    assert "will not see them" in prepare([TOOL_ROW], "opd", CHATML).warnings[-1]
 
 
 def test_turns_of_weight_zero_and_a_prompts_own_examples_are_not_trained(trained):
@@ -119,12 +120,13 @@ def test_turns_of_weight_zero_and_a_prompts_own_examples_are_not_trained(trained
 
 def test_markers_need_not_be_special_tokens(trained):
     template = GEMMA.replace("_of_turn", "")
-    assert trained([{"messages": chat("a<end>", "b", "c", "d")}], template) == ["b<end>", "d<end>"]
+    found = trained([{"messages": chat("a<end>", "b", "c", "d")}], template)
+    assert found == ["b<end>\n<|im_end|>", "d<end>\n<|im_end|>"]
 
 
 def test_a_template_that_ends_no_turn_gets_an_end_token(trained):
     rows = [{"messages": chat("Assistant: a", "b", "c", "d")}]
-    assert trained(rows, UNENDED) == [" b", " d\n<|im_end|>"]
+    assert trained(rows, UNENDED) == [" b\n<|im_end|>", " d\n<|im_end|>"]
 
 
 def test_a_base_model_is_trained_after_the_prompt_that_sampling_gives_it(prepare, tokenizer):

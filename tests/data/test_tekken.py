@@ -80,7 +80,9 @@ def test_a_conversation_has_mistral_commons_tokens(folder, version):
     [prompt] = examples(folder, [{"messages": TURNS}], "grpo")
     assert list(whole.tokens) == mistrals(folder, TURNS)
     assert list(prompt.tokens) == mistrals(folder, TURNS[:-1])
-    assert trained_text(folder, whole) == [" Not [INST] there.</s>", "12</s>"]
+    # Version 3 moves the system prompt to the last question, so each answer has its own sequence.
+    found = [text for sequence in whole.sequences for text in trained_text(folder, sequence)]
+    assert found == [" Not [INST] there.</s>", "12</s>"]
     assert end_tokens(folder, chat_of(folder)) == [END]
 
 

@@ -34,6 +34,7 @@ def prepare_or_reuse(
     algorithm: str,
     rows_hold_state: bool = False,
     on_rows: Callable[[int], None] | None = None,
+    is_resumed: bool = False,
 ) -> PreparedData:
     """What `prepare_data` gives, warnings included."""
     limit, entry, rows = _limit(), None, None
@@ -43,7 +44,9 @@ def prepare_or_reuse(
         entry = folder / f"{recipe}-{rows}{_SUFFIX}"
         with suppress(Exception):  # zipfile and pickle each fail on damage in many ways.
             return _read(entry, scratch)
-    data = prepare_data(config, chat, scratch, algorithm, rows_hold_state, on_rows)
+    data = prepare_data(config, chat, scratch, algorithm, rows_hold_state, on_rows, is_resumed)
+    if is_resumed and any(split.measures.has_corrected_rows for split in data.splits):
+        return data  # It may lack rows that a new run must refuse.
     # Image files are not in the key, and the rows may have been edited while they were read.
     if entry and not data.has_images and rows == rows_key(config):
         with suppress(OSError):

@@ -97,7 +97,9 @@ def _held_out(
     (scratch / "as-trained").mkdir()
     as_trained = request.as_trained(planned.loaded.config.data.train)
     algorithm = request.trained.algorithm
-    data = prepare_or_reuse(as_trained, inputs.chat, scratch / "as-trained", algorithm)
+    data = prepare_or_reuse(
+        as_trained, inputs.chat, scratch / "as-trained", algorithm, is_resumed=True
+    )
     assert data.eval
     places = {example.place for example in data.eval.examples}
     held = source.subset("held", (n for n, example in enumerate(source) if example.place in places))

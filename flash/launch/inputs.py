@@ -133,9 +133,8 @@ def _read_inputs(
         ends = end_tokens(folder, chat) + stop_tokens(chat, rollout.stop)
         # A remote worker gets the data at a new path each time, so it could reuse nothing.
         prepare = prepare_data if host_folder() else prepare_or_reuse
-        data = prepare(
-            config, chat, scratch, algorithm, bool(episodes and episodes.environment), on_rows
-        )
+        holds_state = bool(episodes and episodes.environment)
+        data = prepare(config, chat, scratch, algorithm, holds_state, on_rows, bool(resumed))
         longest = max(split.measures.longest for split in data.splits)
         warnings += told + data.warnings + unread_template_kwargs(chat, config)
     else:

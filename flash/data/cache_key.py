@@ -23,6 +23,8 @@ SETTINGS = (
 )
 """All that `prepare_data` reads of the config, but for a reasoning-gym task's options."""
 _CODE = ("data/**/*.py", "config/*.py", "errors.py")
+_NOT_SETTINGS = ("tokenizer", "reference", "dialect", "_variants")
+"""Attributes of a chat that are in the key otherwise, or that follow from the rest."""
 _LIBRARIES = (
     *("transformers", "tokenizers", "jinja2", "mistral-common", "numpy"),
     *("chardet", "pyarrow", "openpyxl", "datasets", "reasoning-gym"),
@@ -51,7 +53,7 @@ def recipe_key(config: RunConfig, chat: Chat, *arguments: object) -> str | None:
         tokenizer.chat_template,
         "strftime_now" in str(tokenizer.chat_template) and date.today(),
         bool(chat.reference),
-        {name: v for name, v in vars(chat).items() if name not in ("tokenizer", "reference")},
+        {name: v for name, v in vars(chat).items() if name not in _NOT_SETTINGS},
         [_content(path) for path in code],
         [sys.version, *map(_version, _LIBRARIES)],
     )

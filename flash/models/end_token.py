@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from flash.data.chat import Chat
-from flash.data.masks import shared_length
+from flash.data.dialect import shared_length
 
 # As a share of a usual row's length. SmolLM2-135M's <|im_end|> is 0.02 from the nearest other
 # added token, and its instruction-tuned release's is 0.2.

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Literal
 
 from flash.config.schema import RolloutConfig
@@ -83,7 +84,8 @@ class EpisodeRunner:
         self, chat: Chat, end_tokens: list[int], limits: RolloutConfig, pool: EpisodePool | None
     ) -> None:
         self._chat, self._limits, self._pool = chat, limits, pool
-        self._end_tokens, self._renderer = end_tokens, TurnRenderer(chat, end_tokens)
+        self._end_tokens = end_tokens
+        self._renderer_of = lru_cache(64)(partial(TurnRenderer, end_tokens=end_tokens))
 
     async def play(self, example: Example, sampling: Sampling, generate: Generate) -> Episode:
         """Raises Lost. Where a reward function scores the episode, that is left to the caller."""
@@ -114,8 +116,14 @@ class EpisodeRunner:
         offered = self._pool.info.tools if self._pool else []
         if messages == example.messages and not offered:
             return example
-        messages, tools = self._renderer.prompt(messages, offered or example.tools or [])
-        (tokens,) = self._chat.encode([self._renderer.render(messages, tools)])
+        if offered and self._chat.has_template and self._chat.rendered_prompt(messages):
+            raise EpisodeError(
+                "The prompt is already in the chat template's format, so the tools cannot be "
+                "added to it. Give its messages instead."
+            )
+        renderer = self._renderer(example)
+        messages, tools = renderer.prompt(messages, offered or example.tools or [])
+        (tokens,) = self._chat.encode([renderer.render(messages, tools)])
         try:
             tokens = expand(tokens, example.images)
         except ValueError:
@@ -127,6 +135,9 @@ class EpisodeRunner:
                 f"Raise rollout.max_prompt_tokens, which is {self._limits.max_prompt_tokens:,}."
             )
         return replace(example, messages=messages, tokens=tokens, tools=tools)
+
+    def _renderer(self, example: Example) -> TurnRenderer:
+        return self._renderer_of(self._chat.with_kwargs(example.template_kwargs))
 
     async def _take_turn(
         self, episode: Episode, seat: EpisodeHandle, sampling: Sampling, generate: Generate
@@ -147,8 +158,9 @@ class EpisodeRunner:
         if episode.turn_count >= self._limits.max_turns:
             episode.ended = "turns"
             return False
-        shown = self._renderer.replies(answer.replies)
-        tokens = self._renderer.between_turns(episode.tokens[-1], shown)
+        renderer = self._renderer(episode.example)
+        shown = renderer.replies(answer.replies)
+        tokens = renderer.between_turns(episode.tokens[-1], shown)
         if len(episode.tokens) + len(tokens) >= sampling.max_tokens:
             episode.ended = "tokens"
             return False

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flash.data.masks import shared_length
+from flash.data.dialect import shared_length
 from flash.data.replies import Reply, ToolCall, reader_of
 from tests import published_templates as published
 

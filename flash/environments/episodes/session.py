@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from flash.data.call_forms import ToolCall
-from flash.data.prompts import Message
+from flash.data.prompts import Message, is_prefill
 from flash.data.store import Example
 from flash.environments.episodes.limits import Failed, Runner, TimedOut
 from flash.environments.episodes.spec import EpisodeSpec
@@ -116,8 +116,11 @@ class Session:
         self._instance = await self._guarded("__init__", self._loaded.environment)
         opening, prompt = await self._method("start", NO_TURNS), self._example.messages
         if opening is not None:
-            kept = prompt[:-1] if isinstance(opening, str) else []
-            self._example = replace(self._example, messages=kept + _messages("start", opening))
+            messages = _messages("start", opening)
+            if isinstance(opening, str):
+                last = len(prompt) - 1 - is_prefill(prompt[-1])
+                messages = prompt[:last] + messages + prompt[last + 1 :]
+            self._example = replace(self._example, messages=messages)
         return self._example.messages
 
     async def answer(self, so_far: Completion) -> Answer:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flash.data.chat import Chat
-from flash.data.masks import shared_length
+from flash.data.dialect import shared_length
 from flash.data.prompts import Message
 from flash.data.reply_parts import left_open, split_reply, whole_tags
 

@@ -28,6 +28,7 @@ from flash.launch.inputs import Inputs
 from flash.launch.planning import PlannedRun
 from flash.launch.rental import Rental
 from flash.launch.resumption import Resumption
+from flash.launch.snapshots import names_code
 from flash.launch.verdict import Verdict
 from flash.remote.job_spec import JobSpec
 from flash.rollouts.episode import Episode
@@ -107,7 +108,9 @@ def resume_here(
     run: RunDirectory, step: int | None, assignments: list[str], config_file: Path | None = None
 ) -> None:
     with run.own():
-        local.resume(Resumption(run, step, assignments, config_file), ConsoleObserver())
+        update_code = names_code(word.partition("=")[0] for word in assignments)
+        resumption = Resumption(run, step, assignments, config_file, update_code)
+        local.resume(resumption, ConsoleObserver())
 
 
 def train_remotely(loaded: LoadedConfig) -> None:

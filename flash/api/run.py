@@ -184,10 +184,13 @@ class Run:
         """As `flash runs report`. Returns the file."""
         return report(self, to=to)
 
-    def resume(self, values: Values | None = None, *, quiet: bool = False) -> "Run":
+    def resume(
+        self, values: Values | None = None, *, update_code: bool = False, quiet: bool = False
+    ) -> "Run":
         """As `flash runs resume`."""
         with hushed(quiet):
-            launch.resume(self._run, self._step, _assignments(values or {}), ConsoleObserver())
+            words, observer = _assignments(values or {}), ConsoleObserver()
+            launch.resume(self._run, self._step, words, observer, update_code=update_code)
         return Run(self.path)
 
     def cancel(self, now: bool = False) -> None:

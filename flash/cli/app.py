@@ -250,13 +250,23 @@ runs_app.command("cancel")(runs.cancel_run)
 
 
 @runs_app.command("resume", cls=ConfigCommand)
-def runs_resume(words: ResumeWords = None, detach: Detach = False, as_json: AsJson = False) -> None:
+def runs_resume(
+    words: ResumeWords = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+    update_code: Annotated[
+        bool,
+        typer.Option(
+            "--update-code", help="Take your reward and tools as they are now, not the run's copy."
+        ),
+    ] = False,
+) -> None:
     """Go on from a run's newest checkpoint, or extend a run that has finished."""
     name, assignments = leading_path(words, os.path.isdir)
     run = find_current_run(name, warn)
     from flash.cli.train import resume_training
 
-    _start(detach, resume_training, run, named_step(name, run), assignments, as_json)
+    _start(detach, resume_training, run, named_step(name, run), assignments, as_json, update_code)
 
 
 def _start(detach: bool, work: Callable[..., None], *arguments: object) -> None:

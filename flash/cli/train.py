@@ -27,10 +27,14 @@ def run_training(loaded: LoadedConfig, dry_run: bool) -> None:
 
 
 def resume_training(
-    run: RunDirectory, step: int | None, assignments: list[str], as_json: bool
+    run: RunDirectory,
+    step: int | None,
+    assignments: list[str],
+    as_json: bool,
+    update_code: bool = False,
 ) -> None:
     with speak_aside() if as_json else nullcontext(), _observer(as_json) as observer:
-        launch.resume(run, step, assignments, observer, follow=not is_detached())
+        launch.resume(run, step, assignments, observer, not is_detached(), update_code)
     if as_json:
         print_json(summarize(run))
 

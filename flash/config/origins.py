@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flash.errors import InputError
+from flash.snapshot.store import Snapshot
 
 COMMAND_LINE = "command line"
 
@@ -14,6 +15,8 @@ class Origins:
     lines: dict[str, int] = field(default_factory=dict)
     on_top: dict[str, str] = field(default_factory=dict)
     """Keys set over the file, and what set them."""
+    snapshot: Snapshot | None = None
+    """Has the content of the code that the config names, whose originals may have changed."""
 
     def place(self, key: str) -> str:
         """'flash.yaml:7' or 'command line', from the key or the nearest section around it."""

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +20,7 @@ from flash.config.reward_parts import BUILT_INS, TASK_PREFIX, FunctionPart, Json
 from flash.config.reward_parts import split_environment as split_environment
 from flash.config.schema import RunConfig
 from flash.errors import suggest
+from flash.snapshot.files import SCRIPT_SUFFIXES
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _TEMPLATE_SUFFIXES = {".jinja", ".jinja2", ".j2", ".json", ".txt"}
@@ -49,7 +51,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
         return part
 
     config = _with(config, "worker", worker)
-    for key, resolve in _PATH_KEYS.items():
+    for key, resolve in PATH_KEYS.items():
         # Behind a URL, the teacher's name is the server's own.
         if key != "teacher.model" or config.teacher.url is None:
             config = _with(config, key, resolved(key, attrgetter(key)(config), resolve))
@@ -81,8 +83,29 @@ def reward_files(config: RunConfig) -> list[Path]:
 
 def tool_files(config: RunConfig) -> list[Path]:
     """The Python files that `tools` names."""
-    names = [*(split_environment(one)[0] for one in config.tools.functions), *config.tools.mcp]
-    return [Path(name) for name in dict.fromkeys(names) if os.path.isfile(name)]  # noqa: PTH113
+    scripts = [server for server in config.tools.mcp if server_words(server) == [server]]
+    names = [*(split_environment(one)[0] for one in config.tools.functions), *scripts]
+    return [Path(name) for name in dict.fromkeys(names) if is_script(name) or name not in scripts]
+
+
+def code_files(config: RunConfig) -> list[Path]:
+    """All the files of rewards, environments and tools, with the scripts in servers' commands."""
+    words = (word for server in config.tools.mcp for word in server_words(server))
+    scripts = map(Path, filter(is_script, words))
+    return list(dict.fromkeys([*reward_files(config), *tool_files(config), *scripts]))
+
+
+def server_words(server: str) -> list[str]:
+    """The words of an entry in tools.mcp. A script's own path may hold spaces."""
+    if is_script(server) and (" /" not in server or os.path.isfile(server)):  # noqa: PTH113
+        return [server]
+    with suppress(ValueError):
+        return shlex.split(server)
+    return []
+
+
+def is_script(word: str) -> bool:
+    return word.startswith("/") and word.endswith(SCRIPT_SUFFIXES)
 
 
 def data_files(source: str) -> list[Path]:
@@ -108,7 +131,10 @@ class _Resolver:
 
     def __init__(self, key: str, origins: Origins) -> None:
         self.key, self.folder = key, origins.folder(key)
-        self.refuse = partial(origins.refuse, key)
+        self.refuse, self.snapshot = partial(origins.refuse, key), origins.snapshot
+
+    def is_code(self, path: Path) -> bool:
+        return path.is_file() or bool(self.snapshot and self.snapshot.holds(path))
 
     def absolute(self, value: str) -> Path:
         # Not resolve(): a symlink's own name is what tells a file's format.
@@ -160,7 +186,7 @@ class _Resolver:
             return value
         file, name = split_environment(value)
         path = self.absolute(file)
-        if path.is_file():
+        if self.is_code(path):
             return f"{path}:{name}" if name else str(path)
         if value in BUILT_INS:
             return value
@@ -170,7 +196,7 @@ class _Resolver:
 
     def file(self, value: str) -> str:
         path = self.absolute(value)
-        if not path.is_file():
+        if not self.is_code(path):
             raise self.not_found(path)
         return str(path)
 
@@ -182,8 +208,7 @@ class _Resolver:
         """A Python file, a URL, or a command, whose words that name files become absolute."""
         if value.startswith(("http://", "https://")):
             return value
-        is_script = self.absolute(value).is_file() or " " not in value
-        if value.endswith(".py") and is_script:
+        if value.endswith(".py") and (self.is_code(self.absolute(value)) or " " not in value):
             return self.file(value)
         paths = ((word, self.absolute(word)) for word in shlex.split(value))
         return shlex.join(str(path) if path.is_file() else word for word, path in paths)
@@ -202,7 +227,7 @@ class _Resolver:
         raise self.not_found(given)
 
 
-_PATH_KEYS: dict[str, Callable[[_Resolver, str], str]] = {
+PATH_KEYS: dict[str, Callable[[_Resolver, str], str]] = {
     "environment": _Resolver.environment,
     "data.train": _Resolver.data,
     "data.eval": _Resolver.data,

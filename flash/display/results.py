@@ -6,6 +6,7 @@ from flash.config.algorithms import algorithm_spec
 from flash.display.output import complain, duration, number, say, table
 from flash.launch.advice import resume_command, short_path
 from flash.runs.catalog import summarize
+from flash.runs.code_versions import comparable
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
 
@@ -32,6 +33,8 @@ def print_detached(run: RunDirectory) -> None:
 
 
 def print_outcome(run: Record) -> None:
+    for step in run.get("code_changes", []):
+        say(f"The reward or the tools changed after step {step}.")
     if run.get("stopped_by"):
         say(f"Stopped at step {run['step']} of {run['steps']}, by {run['stopped_by']}.")
     if run.get("adapter_step") not in (None, run["step"]):
@@ -42,7 +45,8 @@ def print_evaluations(run: Record) -> None:
     evaluations, metric = up_to_the_adapter(run), algorithm_spec(run["algorithm"]).metric
     if not evaluations:
         return
-    say(f"Held-out {metric.label}: {_change(evaluations, metric.held_out_key)}", "bold")
+    since = f", since step {evaluations[0]['step']}" * bool(evaluations[0]["step"])
+    say(f"Held-out {metric.label}{since}: {_change(evaluations, metric.held_out_key)}", "bold")
     for line in evaluations[:1] + evaluations[1:][-1:]:
         lost = line.get("eval_rollouts_missing", 0)
         if missing := lost + line.get("eval_unscored", 0) + line.get("eval_reward_errors", 0):
@@ -59,8 +63,7 @@ def print_evaluations(run: Record) -> None:
 
 def up_to_the_adapter(run: Record) -> list[Record]:
     """With early stopping the adapter is not the last step's, and "after" has to be true of it."""
-    last = run.get("adapter_step") or run["step"]
-    return [line for line in run["evaluations"] if line["step"] <= last]
+    return comparable(run["evaluations"], run.get("adapter_step") or run["step"])
 
 
 def _change(evaluations: list[Record], key: str) -> str:

@@ -15,6 +15,7 @@ from flash.environments.process import UserCodeProcess, UserOutput, end_all
 from flash.environments.scores import Completion, Progress, Score
 from flash.environments.styles import PROVIDED_ARGUMENTS
 from flash.errors import InputError, suggest
+from flash.snapshot.store import Snapshot
 from flash.teachers.waits import Wait, waits
 
 _VERL_COLUMNS = ("data_source", "ground_truth")
@@ -29,11 +30,12 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         workers: int,
         timeout_seconds: float,
         redacts_output: bool = True,
+        snapshot: Snapshot | None = None,
     ) -> None:
         """Under a supervisor, which redacts all output itself, the pool need not."""
         self._spec, self.timeout_seconds = spec, timeout_seconds
         output = UserOutput(redacts_output)
-        self._start = partial(UserCodeProcess, f"{__package__}.reward", spec, output)
+        self._start = partial(UserCodeProcess, f"{__package__}.reward", spec, output, snapshot)
         self._processes = [self._start() for _ in range(workers)]
         self._idle: SimpleQueue[int] = SimpleQueue()
         for index in range(workers):

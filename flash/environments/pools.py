@@ -9,6 +9,7 @@ from flash.config.schema import RunConfig
 from flash.environments.episodes.pool import EpisodePool
 from flash.environments.episodes.spec import episode_spec
 from flash.environments.pool import RewardPool
+from flash.snapshot.store import Snapshot
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,22 @@ class Pools:
 
 @contextmanager
 def start_pools(
-    algorithm: str, config: RunConfig, workers: int, redacts_output: bool = True
+    algorithm: str,
+    config: RunConfig,
+    workers: int,
+    redacts_output: bool = True,
+    snapshot: Snapshot | None = None,
 ) -> Iterator[Pools]:
-    episodes, reward = episode_spec(algorithm, config), reward_of(algorithm, config)
+    episodes, reward = episode_spec(algorithm, config, snapshot), reward_of(algorithm, config)
     with ExitStack() as stack:
         environments = rewards = None
         if episodes:
-            environments = stack.enter_context(EpisodePool(episodes, workers, redacts_output))
+            environments = stack.enter_context(
+                EpisodePool(episodes, workers, redacts_output, snapshot)
+            )
         if reward and not (episodes and episodes.environment):
             limit = config.reward.timeout_seconds
-            rewards = stack.enter_context(RewardPool(reward, workers, limit, redacts_output))
+            rewards = stack.enter_context(
+                RewardPool(reward, workers, limit, redacts_output, snapshot)
+            )
         yield Pools(environments, rewards)

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 from flash.errors import InputError
 from flash.redact import bounded_lines, redact
+from flash.snapshot import hooks
+from flash.snapshot.store import Snapshot
 
 LOAD_SECONDS = 600
 EXIT_SECONDS = 2
@@ -50,7 +52,9 @@ class UserOutput:
 
 
 class UserCodeProcess:
-    def __init__(self, module: str, spec: object, output: UserOutput) -> None:
+    def __init__(
+        self, module: str, spec: object, output: UserOutput, snapshot: Snapshot | None = None
+    ) -> None:
         self._spec, self._loading = spec, threading.Lock()
         self._loaded: Any = None
         self.connection, theirs = Pipe()
@@ -68,7 +72,7 @@ class UserCodeProcess:
             target=output.copy, args=[self._process.stdout], daemon=True
         )
         self._copier.start()
-        self.connection.send(spec)
+        self.connection.send((spec, snapshot))
 
     def wait_until_loaded(self) -> Any:
         """What it says of the code that it has loaded. Refuses code that does not load."""
@@ -120,7 +124,9 @@ def connect_to_parent() -> tuple[Connection, Any]:
     """In the worker: its connection, and what it is to load."""
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     connection = Connection(int(sys.argv[1]))
-    return connection, connection.recv()
+    spec, snapshot = connection.recv()
+    hooks.install(snapshot)
+    return connection, spec
 
 
 def _end_with_parent(parent: int) -> None:

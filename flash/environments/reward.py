@@ -19,6 +19,7 @@ from flash.environments.scores import Completion, Progress, Score, weighted_sum
 from flash.environments.styles import UserFunction
 from flash.environments.user_code import import_file, public_functions
 from flash.errors import InputError, suggest
+from flash.snapshot.hooks import install_inherited
 from flash.teachers.waits import waits
 
 
@@ -113,3 +114,5 @@ def serve(connection: Connection, spec: str | RewardSpec) -> None:
 
 if __name__ == "__main__":
     serve(*connect_to_parent())
+elif __name__ == "__mp_main__":  # The user's code has spawned a process.
+    install_inherited()

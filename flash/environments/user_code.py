@@ -12,9 +12,10 @@ from types import ModuleType
 
 from flash.errors import InputError
 from flash.redact import clip
+from flash.snapshot import hooks
 
 LONGEST_ERROR = 10_000
-_PLUMBING = (Path(__file__).parent, Path(asyncio.__file__).parent)
+_PLUMBING = (Path(__file__).parent, Path(asyncio.__file__).parent, Path(hooks.__file__).parent)
 
 
 @cache
@@ -37,6 +38,7 @@ def import_file(path: Path) -> ModuleType:
         raise InputError(
             f"{path}:{line}: could not be loaded: {type(error).__name__}: {error}. {advice}".strip()
         ) from None
+    hooks.keep_later_imports(path)
     return module
 
 

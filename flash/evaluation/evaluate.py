@@ -15,6 +15,7 @@ from flash.evaluation.spec import EvalSpec, results_file
 from flash.launch.checks import plan_and_check
 from flash.launch.inputs import scratch_folder
 from flash.launch.planning import PlannedRun, choose_machine, make_job
+from flash.launch.snapshots import edit_warnings, staged
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import now
 from flash.runs.evaluations import keep_evaluation
@@ -35,13 +36,14 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
             copy_adapter(baseline, baseline := scratch / "baseline")
         checksum = replace(trained, adapter=adapter).checksum
         task = SupervisedTask("evaluation", scratch, trained.run)
-        loaded = request.loaded(adapter, task.directory.path)
+        loaded = staged(request.loaded(adapter, task.directory.path), scratch)
         with standing_by(launch := _launch(loaded, scratch)):
             planned = plan_and_check(loaded, scratch, will_train=True)
             examples, warnings = _held_out(request, planned, scratch)
             context = planned.inputs.workload.sequence_tokens
             warnings += trained.longrope_warnings(planned.inputs.shape.short_context, context)
             job = make_job(planned, scratch)
+            warnings += edit_warnings(job.snapshot, "name it, as in environment=FILE")
             for warning in planned.warnings + warnings + trained.warnings(job.model_folder):
                 observe({"event": "warning", "message": warning})
             spec = EvalSpec(

@@ -10,6 +10,7 @@ from flash.config.schema import RunConfig, ToolsConfig
 from flash.errors import count
 from flash.launch.trained import Trained
 from flash.redact import redact, redact_values
+from flash.runs.code_versions import comparable
 from flash.runs.evaluations import read_evaluations
 from flash.runs.jsonl import Record
 from flash.runs.setup import read_plan
@@ -91,13 +92,17 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def _results(trained: Trained) -> list[str]:
-    lines = {line["step"]: line for line in trained.summary["evaluations"]}
-    before, after = lines.get(0, {}), lines.get(trained.step, {})
+    lines = {
+        line["step"]: line for line in comparable(trained.summary["evaluations"], trained.step)
+    }
+    first = min(lines, default=0)
+    before, after = lines.get(first, {}), lines.get(trained.step, {})
     names = [name for name in before | after if name.partition("/")[0] in _MEASURES]
     parts = []
     if names:
         rows = [(n.removeprefix("eval_"), before.get(n), after.get(n)) for n in names]
-        parts.append(_table(("Held-out, in training", "Before", "After"), rows))
+        start = f"At step {first}, where the reward changed" if first else "Before"
+        parts.append(_table(("Held-out, in training", start, "After"), rows))
     if compared := [_compared(one) for one in read_evaluations(trained.run, trained.checksum)]:
         header = ("`flash eval`", "Against", "Baseline", "This", "95% interval of the change", "")
         parts.append(_table(header, compared))

@@ -42,15 +42,21 @@ def resume(
     assignments: Sequence[str],
     observer: Observer,
     follow: bool = True,
+    update_code: bool = False,
 ) -> None:
-    """Goes on from `step`, by default the newest checkpoint, and ends as `train` does."""
+    """Goes on from `step`, by default the newest checkpoint, and ends as `train` does.
+
+    With `update_code`, or a value that names a file of code, it takes the user's code as it is now.
+    """
     from flash.launch import local
     from flash.launch.advice import resume_command
     from flash.launch.resumption import Resumption
+    from flash.launch.snapshots import names_code
 
     run.record()  # Another release's run is refused before anything is written into it.
     with run.own():
-        resumption = Resumption(run, step, assignments)
+        update_code |= names_code(word.partition("=")[0] for word in assignments)
+        resumption = Resumption(run, step, assignments, update_code=update_code)
         is_remote = resumption.loaded.config.worker.place != "local"
         if is_remote:
             from flash.launch import remote

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from flash.errors import RunError
 from flash.runs.directory import RunDirectory
+from flash.snapshot.store import UPDATE_FLAG
 
 _WORTH_RESUMING = ("out_of_memory", "hang", "infrastructure", "disk_full", "user_code")
 
@@ -23,4 +24,7 @@ def resume_command(run: RunDirectory) -> str:
 def with_advice(error: RunError, run: RunDirectory) -> RunError:
     if error.kind not in _WORTH_RESUMING:
         return error
+    if error.kind == "user_code":
+        mended = f"To go on once you have mended your code: {resume_command(run)} {UPDATE_FLAG}"
+        return RunError(f"{error}\n{mended}", error.kind)
     return RunError(f"{error}\nTo go on: {resume_command(run)}", error.kind)

@@ -107,7 +107,7 @@ def _check_with_model(
 
 
 def trial_pools(loaded: LoadedConfig) -> AbstractContextManager[Pools]:
-    return start_pools(loaded.algorithm, loaded.config, workers=1)
+    return start_pools(loaded.algorithm, loaded.config, workers=1, snapshot=loaded.origins.snapshot)
 
 
 def plan_and_check(

@@ -69,10 +69,12 @@ def start(preview: Preview, say: Say) -> RunDirectory:
     return run
 
 
-def resume(run: RunDirectory, preview: Preview, step: int | None, say: Say) -> None:
+def resume(
+    run: RunDirectory, preview: Preview, step: int | None, say: Say, update_code: bool = False
+) -> None:
     """Its caller owns the run."""
     bundle = shipping.gather(preview.loaded, run.path)
-    _submit(run, preview, bundle, step, len(run.written_record()["attempts"]), say)
+    _submit(run, preview, bundle, step, len(run.written_record()["attempts"]), say, update_code)
 
 
 def withdraw(run: RunDirectory) -> None:
@@ -92,6 +94,7 @@ def _submit(
     step: int | None,
     attempts: int,
     say: Say,
+    update_code: bool = False,
 ) -> None:
     loaded, rental, earlier = preview.loaded, preview.rental, JobHandle.read(run)
     if rental:
@@ -108,6 +111,7 @@ def _submit(
         attempts,
         step,
         rental.max_seconds if rental else None,
+        update_code=update_code,
     )
 
     def fill(store: Store) -> None:

@@ -32,7 +32,7 @@ def run_job(folder: Path, spec: JobSpec, observer: Observer) -> None:
         local.train(loaded, observer)
     elif len(run.record()["attempts"]) == spec.attempts:
         with run.own():
-            local.resume(Resumption(run, spec.step, assignments, file), observer)
+            local.resume(Resumption(run, spec.step, assignments, file, spec.update_code), observer)
     elif run.record()["state"] != "succeeded":
         # An earlier machine began this job, and left its config in the run.
         with run.own():

@@ -97,12 +97,13 @@ def read_inputs(
     loaded: LoadedConfig, scratch: Path, will_run: bool = True, on_rows: OnRows | None = None
 ) -> Inputs:
     with placed_refusals(loaded):
-        return _read_inputs(loaded.algorithm, loaded.config, scratch, will_run, on_rows)
+        return _read_inputs(loaded, scratch, will_run, on_rows)
 
 
 def _read_inputs(
-    algorithm: str, config: RunConfig, scratch: Path, will_run: bool, on_rows: OnRows | None
+    loaded: LoadedConfig, scratch: Path, will_run: bool, on_rows: OnRows | None
 ) -> Inputs:
+    algorithm, config = loaded.algorithm, loaded.config
     folder = locate_model(config.model, revision=config.revision)
     commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
@@ -124,7 +125,7 @@ def _read_inputs(
     teacher, their_chat = read_teacher(config, will_run) if spec.has_teacher else (None, None)
     chat, data, vocab_size, ends, rollout = None, None, shape.vocab_size, [], config.rollout
     longest = rollout.max_prompt_tokens if spec.generates else config.train.max_tokens
-    episodes, template = episode_spec(algorithm, config), None
+    episodes, template = episode_spec(algorithm, config, loaded.origins.snapshot), None
     if will_run or has_tokenizer(folder):
         chat, template, told = read_chat(
             folder, config, will_run and not spec.generates, bool(resumed)

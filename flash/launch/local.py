@@ -20,6 +20,7 @@ from flash.launch.planning import PlannedRun, choose_machine, make_job, with_raw
 from flash.launch.records import first_record, job_record, write_inputs
 from flash.launch.recovery import Recovery
 from flash.launch.resumption import Resumption
+from flash.launch.snapshots import save_snapshot, staged
 from flash.remote.hosting import host_folder
 from flash.runs.checkpoints import copy_adapter
 from flash.runs.directory import RunDirectory
@@ -73,6 +74,8 @@ def execute(job: Job, planned: PlannedRun, observe: EventHandler) -> None:
     run = job.run
 
     def fill() -> None:
+        nonlocal job
+        job = save_snapshot(job)
         write_inputs(job, planned)
         shutil.rmtree(run.start_adapter, ignore_errors=True)
         if job.adapter.init_from:
@@ -94,6 +97,7 @@ def _planned(loaded: LoadedConfig, observer: Observer) -> Iterator[tuple[Planned
         nullcontext(Path(mkdtemp(dir=shared))) if shared else scratch_folder() as scratch,
         backend_standing_by(loaded, scratch, observer.warn),
     ):
+        loaded = staged(loaded, scratch)
         with observer.reading() as on_rows:
             planned = plan_and_check(loaded, scratch, will_train=True, on_rows=on_rows)
         yield planned, scratch

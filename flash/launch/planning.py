@@ -136,6 +136,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         run=run,
         prose=inputs.chat.encode(list(PROSE)),
         chat_template=inputs.chat_template,
+        snapshot=planned.loaded.origins.snapshot,
     )
 
 

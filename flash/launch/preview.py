@@ -42,7 +42,9 @@ def preview(
     if uses_verl and loaded.config.verl_overrides:
         loaded = RawOverrides(loaded).mirrored_config()
     worker, card = loaded.config.worker, named_gpu(loaded)
-    if absent := next((key for key, at in named_paths(loaded.config) if not data_files(at)), None):
+    kept = loaded.origins.snapshot.holds if loaded.origins.snapshot else Path.exists
+    named = named_paths(loaded.config)
+    if absent := next((key for key, at in named if not (data_files(at) or kept(Path(at)))), None):
         if will_train:
             return Preview(loaded)
         problem = f"'{absent}' is only on the cluster. To plan here, name a copy."

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from flash.config.algorithms import algorithm_spec
@@ -18,9 +19,11 @@ from flash.errors import InputError, count
 from flash.hardware.packages import installed_versions
 from flash.launch.oom_replan import NUMBER_FORMATS, changes
 from flash.launch.planning import PlannedRun
+from flash.launch.snapshots import snapshot_record
 from flash.models.files import commit_of, locate_model
 from flash.redact import may_have_been, redact_values
 from flash.runs.checkpoints import checksum
+from flash.runs.code_versions import VERSION_KEY
 from flash.runs.directory import RunDirectory, now
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
@@ -83,10 +86,20 @@ def fingerprints(job: Job) -> Record:
         "data.eval": _data(job.data.eval),
         "model": weights_checksum(job.model_folder),
         "teacher.model": teacher,
-        "environment": _reward(reward_of(job.algorithm, job.config)),
-        "tools": list(map(checksum, tool_files(job.config))),
+        **_scoring(job),
+        "code": snapshot_record(job.snapshot),
+        VERSION_KEY: job.code_version,
     }
     return dict(redact_values(prints))
+
+
+def _scoring(job: Job) -> Record:
+    def content(file: Path) -> int:
+        return checksum((job.snapshot and job.snapshot.copy_of(file)) or file)
+
+    reward = _reward(reward_of(job.algorithm, job.config), content)
+    tools = list(map(content, tool_files(job.config)))
+    return dict(redact_values({"environment": reward, "tools": tools}))
 
 
 def config_values(config: RunConfig) -> Record:
@@ -150,21 +163,21 @@ def weights_checksum(folder: Path) -> int:
     return value
 
 
-def _reward(spec: str | RewardSpec | None) -> str | Record | None:
+def _reward(spec: str | RewardSpec | None, content: Callable[[Path], int]) -> str | Record | None:
     if spec is None:
         return None
     if isinstance(spec, str):
-        return _part(*parts_of(spec).values())["use"]
-    parts = {name: _part(part) for name, part in parts_of(spec.environment).items()}
+        return _part(parts_of(spec).popitem()[1], content)["use"]
+    parts = {name: _part(part, content) for name, part in parts_of(spec.environment).items()}
     return {"parts": parts, "conversational": spec.conversational}
 
 
-def _part(part: Part) -> Record:
+def _part(part: Part, content: Callable[[Path], int]) -> Record:
     """A file counts by what it holds, so that it may move."""
     values = part.model_dump(mode="json")
     if file := part_file(part):
         key = "schema" if "schema" in values else "use"
-        values[key] = f"{checksum(file)}:{split_environment(part.use)[1] or ''}"
+        values[key] = f"{content(file)}:{split_environment(part.use)[1] or ''}"
     return values
 
 
@@ -241,10 +254,6 @@ class RecordedInputs:
                     f"Set {key} to the earlier one's folder, or on the Hub {revision} to its commit"
                 )
                 raise self._refuse(problem, fix)
-        if before["environment"] != now["environment"]:
-            warnings.append("The reward has changed, so earlier rewards may not be comparable.")
-        if before.get("tools", []) != now["tools"]:
-            warnings.append("The tools have changed, so earlier rewards may not be comparable.")
         changed = changes(self.plan, plan)
         return warnings + [
             f"engine.{name} was {changed[name]['from']}, and is now {changed[name]['to']}."
@@ -260,6 +269,15 @@ class RecordedInputs:
         split = job.data.train if key == "data.train" or is_held_out else job.data.eval
         is_split_anew = is_held_out and has_same_content
         return split is not None and (split.measures.has_corrected_rows or is_split_anew)
+
+    def scoring_change(self, job: Job) -> str | None:
+        """Says what the config names that scores otherwise than before, if anything does."""
+        now, before = _scoring(job), self._fingerprints
+        if before and before["environment"] != now["environment"]:
+            return "The reward has changed"
+        if before and before.get("tools", []) != now["tools"]:
+            return "The tools have changed"
+        return None
 
     def _fingerprints_from_plan(self, now: Record, plan: Record) -> Record:
         """A plan holds only sizes and shapes. Where they agree, the inputs count as the same."""

@@ -13,6 +13,7 @@ from flash.launch.inputs import scratch_folder
 from flash.launch.observer import Observer, StoppedFollowing
 from flash.launch.preview import Preview, preview
 from flash.launch.resumption import Resumption
+from flash.launch.snapshots import staged
 from flash.remote.job_spec import CANCELLED, JobResult
 from flash.remote.monitor import EventRelay, JobMonitor
 from flash.remote.store import Unreachable
@@ -45,8 +46,11 @@ def resume(resumption: Resumption, observer: Observer) -> bool:
         if seen.inputs and resumption.is_finished(seen.inputs.steps):
             return False
         _announce(seen, observer)
+        for warning in resumption.edit_warnings():
+            observer.warn(warning)
         observer.say(f"Resuming {short_path(resumption.run.path)} from step {resumption.step}")
-        dispatch.resume(resumption.run, seen, resumption.named_step, observer.say)
+        step, update_code = resumption.named_step, resumption.update_code
+        dispatch.resume(resumption.run, seen, step, observer.say, update_code)
     return True
 
 
@@ -79,6 +83,7 @@ def await_result(run: RunDirectory, observer: Observer, follow: bool = True) -> 
 def _previewed(loaded: LoadedConfig, observer: Observer, steps_done: int = 0) -> Iterator[Preview]:
     dispatch.check_worker(loaded)
     with scratch_folder() as scratch:
+        loaded = staged(loaded, scratch)
         with observer.reading() as on_rows:
             seen = preview(loaded, scratch, will_train=True, steps_done=steps_done, on_rows=on_rows)
         yield seen

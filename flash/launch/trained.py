@@ -13,6 +13,8 @@ from flash.config.revisions import folder_has_no_revision
 from flash.config.rules import token_limit
 from flash.config.schema import RunConfig
 from flash.errors import InputError
+from flash.launch.relocation import stored_draft
+from flash.launch.snapshots import names_code, stored_snapshot, with_snapshot
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.remote.current import Warn, find_current_run
 from flash.runs.catalog import named_step, summarize
@@ -82,6 +84,8 @@ class Trained:
                 raise InputError(
                     f"{key} has no effect on this command. These do: {', '.join(usable)}."
                 )
+        if names_code(draft.origins.on_top):
+            draft = with_snapshot(draft, None)
         return replace(self, draft=draft)
 
     def fingerprints(self) -> Record:
@@ -133,7 +137,8 @@ def find_trained(name: str | None, warn: Warn = warnings.warn) -> Trained:
             advice = f"Name a checkpoint, such as {Path(name, f'step-{steps[-1]}')}."
         raise InputError(f"{name} has no adapter: its state is {summary['state']}. {advice}")
     step = step or summary.get("adapter_step") or summary["step"]
-    return Trained(run, summary, step, adapter, _portable(Draft.read(run.config_file)))
+    draft = with_snapshot(stored_draft(run), stored_snapshot(run))
+    return Trained(run, summary, step, adapter, _portable(draft))
 
 
 def _without_inner_folder(path: Path) -> str:

@@ -49,6 +49,8 @@ class JobSpec:
     max_seconds: float | None = None
     """How much time on rented machines worker.max_cost buys."""
     release: str = field(default_factory=release_name)
+    update_code: bool = False
+    """Whether a resume takes the code that comes with the job, in place of the run's snapshot."""
 
     @property
     def worker(self) -> WorkerConfig:

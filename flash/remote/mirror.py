@@ -24,7 +24,8 @@ BLOCK_BYTES = 1 << 20
 TRIES = 4
 _NAME = r"[^./\0][^/\0]*"
 _WEIGHTS = re.compile(rf"(checkpoints/step-[^/\0]+|adapter(-step-[^/\0]+)?|start)/{_NAME}")
-_RECORDS = re.compile(rf"(?!remote\.json$)(logs/)?{_NAME}")
+_CODE = re.compile(r"code/\d+(/(?!\.\.?(/|$))[^/\0]+)+")
+_RECORDS = re.compile(rf"(?!remote\.json$)(logs/)?{_NAME}|{_CODE.pattern}")
 
 Manifest = dict[str, list[str]]
 """Each file's blocks, by their digests."""
@@ -108,7 +109,8 @@ def _files(run: RunDirectory) -> Iterator[str]:
 
 
 def _matching(run: RunDirectory, pattern: re.Pattern[str]) -> list[str]:
-    paths = (path for depth in ("*", "*/*", "checkpoints/*/*") for path in run.path.glob(depth))
+    depths = ("*", "*/*", "checkpoints/*/*", "code/*/**/*")
+    paths = (path for depth in depths for path in run.path.glob(depth))
     names = (path.relative_to(run.path).as_posix() for path in paths if not path.is_dir())
     return sorted(filter(pattern.fullmatch, names))
 
@@ -122,6 +124,8 @@ def _fetch(
             _fetch_weights(store, run.path / folder, {n: manifest[n] for n in stored[folder]})
     for name in sorted(filter(_RECORDS.fullmatch, manifest), key=run.record_file.name.__eq__):
         _fetch_record(store, run.path / name, manifest[name])
+    for name in set(_matching(run, _CODE)) - manifest.keys() if manifest else ():
+        (run.path / name).unlink()
     for folder in _by_folder(_matching(run, _WEIGHTS)).keys() - stored.keys():
         # The worker was given all of them, so it has since pruned this one or set it aside.
         if manifest and wants(folder):

@@ -3,12 +3,11 @@
 import os
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from flash.config.paths import reward_files, split_environment
+from flash.config.paths import is_script, reward_files, server_words, split_environment
 from flash.config.schema import RunConfig
 from flash.remote.hosting import shipped
 
@@ -39,20 +38,13 @@ def relocated(key: str, value: Any, paths: Collection[str], folder: Path) -> Any
         return value
     if value in paths or split_environment(value)[0] in paths:
         return str(shipped(folder, value))
-    if key == "tools.mcp" and set(_words(value)) & set(paths):
-        return shlex.join(relocated("", word, paths, folder) for word in _words(value))
+    if key == "tools.mcp" and set(server_words(value)) & set(paths):
+        return shlex.join(relocated("", word, paths, folder) for word in server_words(value))
     return value
 
 
 def _files_in(server: str) -> Iterator[str]:
-    words = [server] if os.path.isfile(server) else _words(server)  # noqa: PTH113 (never raises)
-    for word in words:
+    for word in server_words(server):
         # An installed program is for the worker to have.
-        if os.path.isfile(word) and Path(word).parent.name != "bin":  # noqa: PTH113
+        if (is_script(word) or os.path.isfile(word)) and Path(word).parent.name != "bin":  # noqa: PTH113
             yield word
-
-
-def _words(command: str) -> list[str]:
-    with suppress(ValueError):
-        return shlex.split(command)
-    return []

@@ -23,12 +23,12 @@ from flash.remote.hosting import shipped
 from flash.remote.job_spec import job_file
 from flash.remote.named_paths import named_paths
 from flash.remote.store import Source, Store
+from flash.snapshot.files import SCRIPT_SUFFIXES
 from flash.units import MIB, gib
 
 PART_BYTES = 64 * MIB
 LARGEST_ENVIRONMENT = 256 * MIB
 _CODE_KEYS = ("environment", "tools.")
-_CODE_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 _NEVER_SENT = (".*", "__pycache__", "node_modules")
 # A folder with one of these is a run, a virtual environment or a model.
 _NOT_CODE = ("run.json", "pyvenv.cfg", "conda-meta", "*.safetensors")
@@ -55,6 +55,9 @@ def gather(loaded: LoadedConfig, run: Path | None = None) -> Bundle:
     try:
         for key, path in named:
             files.update(_files_of(key, path, loaded))
+        if snapshot := loaded.origins.snapshot:  # Imports may lead out of the code's own folder.
+            used = filter(Path.is_file, snapshot.originals().values())
+            files.update(path for path in used if not _matches(path.name, worker.exclude))
         for path in worker.include:
             files.update(_included(Path(path), loaded))
         if requirements := _requirements(loaded):
@@ -113,7 +116,11 @@ def _part(job: str, number: int) -> str:
 
 def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
     if key.startswith(_CODE_KEYS):
-        is_run = algorithm_spec(loaded.algorithm).generates and Path(value).suffix in _CODE_SUFFIXES
+        if not Path(value).exists():
+            return []  # The run has a copy.
+        is_run = (
+            algorithm_spec(loaded.algorithm).generates and Path(value).suffix in SCRIPT_SUFFIXES
+        )
         return [Path(value), *(_beside(Path(value), key, loaded) if is_run else [])]
     if key == "data.chat_template" and Path(value).is_file():
         return [Path(value)]

@@ -11,6 +11,7 @@ from flash.config.algorithms import algorithm_spec
 from flash.redact import redact_values
 from flash.report.groups import Budget, choose_groups
 from flash.runs.catalog import summarize
+from flash.runs.code_versions import comparable
 from flash.runs.directory import RunDirectory
 from flash.runs.evaluations import read_evaluations
 from flash.runs.jsonl import Follower, Record
@@ -30,6 +31,10 @@ def run_facts(run: RunDirectory, budget: Budget) -> Record:
         "generates": spec.generates,
         "plan": read_plan(run),
         "config": read_config(run),
+        "compared": [
+            {"step": line["step"], spec.metric.key: _short(line.get(spec.metric.held_out_key))}
+            for line in comparable(held_out, summary.get("adapter_step") or summary["step"])
+        ],
         "comparisons": read_evaluations(run),
         "phases": _phases(run, steps, summary.get("attempts", [])),
         "samples": choose_groups(run, steps, held_out, budget),

@@ -29,7 +29,7 @@ def choose_groups(
     """Batches from the ends of the run first, and then from ever closer between."""
     known = {
         "train": [line["step"] for line in steps],
-        "eval": [line["step"] for line in held_out],
+        "eval": sorted({line["step"] for line in held_out}),
     }
     order = [
         (depth, split, numbers[index])

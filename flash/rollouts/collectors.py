@@ -14,7 +14,9 @@ from flash.runs.job import Job
 def open_pools(job: Job) -> AbstractContextManager[Pools]:
     """An algorithm that generates nothing has no workers in its plan, and no pools."""
     workers = job.plan.engine.agent_loop_workers
-    return start_pools(job.algorithm, job.config, workers, redacts_output=False)
+    return start_pools(
+        job.algorithm, job.config, workers, redacts_output=False, snapshot=job.snapshot
+    )
 
 
 def open_collector(

@@ -8,6 +8,7 @@ from statistics import median
 
 from flash.config import RUNS_FOLDER
 from flash.errors import InputError, suggest
+from flash.runs.code_versions import code_changes
 from flash.runs.directory import OUTPUT_ADVICE, RunDirectory
 from flash.runs.jsonl import Follower, Record
 
@@ -93,6 +94,7 @@ def summarize(run: RunDirectory) -> Record:
         "last_step": steps[-1] if steps else None,
         "median_step_seconds": median(line["step_seconds"] for line in steps) if steps else None,
         "evaluations": [line for line in metrics if "loss" not in line],
+        "code_changes": code_changes(metrics),
         "warnings": list(dict.fromkeys(e["message"] for e in events if e["event"] == "warning")),
         "checkpoints": _checkpoints(run),
         "adapter": str(run.adapter) if run.adapter.is_dir() else None,

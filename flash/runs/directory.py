@@ -23,7 +23,7 @@ READER_SECONDS = 0.5
 WORKERS_SECONDS = 60.0
 RESERVE_BYTES = 1 << 16
 OUTPUT_ADVICE = "Set 'output' to another folder."
-_BEFORE_THE_RECORD = {"logs", "config.yaml", "plan.json", "inputs.json", "start"}
+_BEFORE_THE_RECORD = {"logs", "config.yaml", "plan.json", "inputs.json", "start", "code"}
 
 
 class _RunPath:
@@ -55,6 +55,13 @@ class RunDirectory:
     stop_file = _RunPath(".stop")
     _reserve_file = _RunPath(".reserve")
     _workers_file = _RunPath("logs/.workers")
+
+    def code(self, version: int) -> Path:
+        """The run's copy of the user's code."""
+        return self.path / "code" / str(version)
+
+    def code_versions(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("code/*") if path.name.isdigit())
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from flash.config.algorithms import algorithm_spec
+from flash.runs.code_versions import version_of
 from flash.runs.jsonl import Record
 
 
@@ -12,10 +13,17 @@ class HeldOut:
         self._name, self._sign = metric.held_out_key, 1 if metric.higher_is_better else -1
         self._scores: dict[int, float] = {}
         self.last_step: int | None = None
+        self._version = 1
         for line in metrics:
             self.add(line)
 
+    def use_code(self, version: int) -> None:
+        """What other code scored cannot be compared with what this does."""
+        if version != self._version:
+            self._version, self._scores, self.last_step = version, {}, None
+
     def add(self, line: Record) -> None:
+        self.use_code(version_of(line))
         if self._name in line:
             self.last_step = line["step"]
             if line[self._name] is not None:

@@ -13,6 +13,7 @@ from flash.models.adapter_spec import AdapterSpec
 from flash.models.facts import ModelShape
 from flash.plan.settings import Plan
 from flash.runs.directory import RunDirectory
+from flash.snapshot.store import Snapshot
 from flash.teachers.translation import Translator
 
 # For start-up checks that need text which a model finds ordinary.
@@ -70,6 +71,9 @@ class Job:
     """The tokens of `PROSE`."""
     chat_template: str | None = None
     """In place of the model's own."""
+    snapshot: Snapshot | None = None
+    code_version: int = 1
+    """Rises with each resume that changes the reward or the tools."""
 
     @property
     def algorithm_spec(self) -> AlgorithmSpec:

@@ -2,6 +2,7 @@
 
 from flash.runs import jsonl
 from flash.runs.checkpoints import newest_intact, remove_drafts, set_aside
+from flash.runs.code_versions import code_version, version_of
 from flash.runs.directory import RunDirectory
 
 
@@ -18,9 +19,15 @@ def rewind(run: RunDirectory, step: int | None = None) -> tuple[int, list[str]]:
         kept = set_aside(run.checkpoint(later), f"step-{later}.{label}")
         why = f"is damaged: {damaged[later]}" if later in damaged else f"comes after step {step}"
         warnings.append(f"Checkpoint step-{later} {why}. It is set aside as {kept.name}.")
-    last = jsonl.cut_back(run.metrics_file, lambda line: line.get("step", 0) <= step)
+    version = code_version(run)
+    # From the very start, a run has nothing to keep of what other code scored.
+    last = jsonl.cut_back(
+        run.metrics_file,
+        lambda line: line.get("step", 0) <= step and (step > 0 or version_of(line) == version),
+    )
     # A step is saved before it is evaluated, so that evaluation may be unfinished.
     is_evaluated = last is not None and last.get("step") == step and "loss" not in last
+    is_evaluated &= version_of(last or {}) == version  # New code evaluates it again.
     jsonl.cut_back(
         run.samples_file,
         lambda line: (line.get("step", 0), line.get("split") == "eval") <= (step, is_evaluated),

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from flash.algorithms.assembly import StartBackend, assemble
@@ -10,11 +11,13 @@ from flash.errors import RunError, Stopped, count
 from flash.models.adapter_spec import TEMPLATE_FILE
 from flash.runs import jsonl
 from flash.runs.checkpoints import prune, save_checkpoint
+from flash.runs.code_versions import VERSION_KEY, edit_warning
 from flash.runs.events import Events
 from flash.runs.heartbeat import Heartbeat
 from flash.runs.held_out import HeldOut
 from flash.runs.job import Job
 from flash.runs.jsonl import Record
+from flash.snapshot.store import UPDATE_FLAG
 from flash.trainer.interface import Trainer
 from flash.training.guards import Guards
 from flash.training.schedule import is_due, learning_rate
@@ -45,12 +48,14 @@ class _Loop:
         self._events, self._guards, self._held_out = events, guards, held_out
         self._heartbeat = Heartbeat(job.run)
         self._step = self._saved = job.start_step
+        held_out.use_code(job.code_version)
 
     def run(self) -> None:
         # A resumed run may have been stopped between saving its step and evaluating it.
         stopped_by = self._close_step(is_out_of_time=False)
         while self._step < self._job.steps and not stopped_by:
             self._take_step()
+            self._notice_edits()
             deadline = self._job.deadline
             stopped_by = self._close_step(deadline is not None and time.time() >= deadline)
         self._guards.check_learnt()
@@ -71,7 +76,9 @@ class _Loop:
         if is_due(step, config.save_every, last):
             self._save()
         self._stop_if_asked()
-        if step == 0 or is_due(step, config.eval_every, last):
+        # New code needs a result of its own to compare later ones with.
+        has_no_baseline = self._job.code_version > 1 and self._held_out.last_step is None
+        if step == 0 or has_no_baseline or is_due(step, config.eval_every, last):
             self._evaluate()
         patience = config.early_stop_patience
         is_stale = patience is not None and self._held_out.since_best >= patience
@@ -95,6 +102,15 @@ class _Loop:
         line = self._log({"step": self._step} | {f"eval_{k}": v for k, v in measured.items()})
         self._guards.check_evaluation(line)
         self._held_out.add(line)
+
+    def _notice_edits(self) -> None:
+        if (snapshot := self._job.snapshot) is None:
+            return
+        with suppress(FileNotFoundError):  # A resume has told of those from before it.
+            changed = filter(Path.exists, snapshot.changed())
+            if edited := [path for path in changed if path.stat().st_mtime >= snapshot.since]:
+                advice = f"cancel the run, and resume it with {UPDATE_FLAG}"
+                self._events.warn("edits", edit_warning(snapshot, edited, advice))
 
     def _save(self, only_as_best: bool = False) -> None:
         if self._saved < self._step:
@@ -129,5 +145,7 @@ class _Loop:
     def _log(self, line: Record) -> Record:
         # JSON has no NaN.
         line = {key: None if v is None or not math.isfinite(v) else v for key, v in line.items()}
+        if self._job.code_version > 1:
+            line[VERSION_KEY] = self._job.code_version
         jsonl.append(self._run.metrics_file, [line])
         return line

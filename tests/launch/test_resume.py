@@ -170,7 +170,7 @@ def test_moved_data_and_a_mended_reward_are_accepted(train, flash, project):
     (project / "train.jsonl").rename("moved.jsonl")
     assert "does not exist" in flash("runs", "resume").err
 
-    resumed = flash("runs", "resume", "data.train=moved.jsonl")
+    resumed = flash("runs", "resume", "data.train=moved.jsonl", "--update-code")
 
     assert resumed.code == 0 and "The reward has changed" in resumed.err
     assert not any(sample["error"] for sample in flash("runs", "samples", "--json").json)
@@ -275,7 +275,7 @@ def test_the_guards_remember_what_was_learnt_before_a_resume(train, flash, proje
     train("learnt", algorithm="grpo")
     (project / "environment.py").write_text("def reward(completion):\n    return 1")
     flat = train("flat", algorithm="grpo", code=1)
-    assert flash("runs", "resume", "learnt", "train.steps=3").code == 0
+    assert flash("runs", "resume", "learnt", "train.steps=3", "--update-code").code == 0
     assert "learnt nothing" in flash("runs", "resume", "flat").err and not flat.adapter.exists()
 
 

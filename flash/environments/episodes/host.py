@@ -23,6 +23,7 @@ from flash.environments.episodes.session import (
 from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.process import connect_to_parent
 from flash.errors import InputError
+from flash.snapshot.hooks import install_inherited
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -97,3 +98,5 @@ def main(connection: Connection, spec: EpisodeSpec) -> None:
 
 if __name__ == "__main__":
     main(*connect_to_parent())
+elif __name__ == "__mp_main__":  # The user's code has spawned a process.
+    install_inherited()

@@ -1,7 +1,7 @@
 """The tools of an MCP server."""
 
 import os
-import shlex
+import re
 import sys
 from contextlib import AsyncExitStack
 from functools import partial
@@ -10,9 +10,11 @@ from typing import Any
 
 from mcp import Client, StdioServerParameters
 
+from flash.config.paths import is_script, server_words
 from flash.environments.episodes.tools import BadCall, Tool
 from flash.errors import InputError, first_line
 from flash.redact import redact
+from flash.snapshot import hooks, script
 
 
 async def server_tools(server: str, stack: AsyncExitStack) -> list[Tool]:
@@ -39,9 +41,22 @@ async def server_tools(server: str, stack: AsyncExitStack) -> list[Tool]:
 def _client(server: str) -> Client:
     if server.startswith(("http://", "https://")):
         return Client(server, keep_open_on_network_error=True)
-    is_script = server.endswith(".py") and Path(server).is_file()
-    command, *arguments = [sys.executable, server] if is_script else shlex.split(server)
+    words = server_words(server)
+    is_python = server.endswith(".py") and (words == [server] or Path(server).is_file())
+    command, *arguments = _from_snapshot([sys.executable, server] if is_python else words)
     return Client(StdioServerParameters(command=command, args=arguments, env=dict(os.environ)))
+
+
+def _from_snapshot(words: list[str]) -> list[str]:
+    """Only Python can run a copy as if it were in the original's place."""
+    if (snapshot := hooks.installed()) is None:
+        return words
+    if re.fullmatch(r"python[\d.]*", Path(words[0]).name):
+        first = next((n for n, word in enumerate(words) if n and word not in ("-u", "-B")), 0)
+        if words[first].endswith(".py") and snapshot.holds(Path(words[first])):
+            return [*words[:first], script.__file__, *words[first:]]
+    changed = set(map(str, snapshot.changed()))
+    return [str(snapshot.keep_code(Path(w))) if is_script(w) and w in changed else w for w in words]
 
 
 async def _call(client: Client, name: str, /, **arguments: Any) -> Any:

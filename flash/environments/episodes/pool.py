@@ -15,6 +15,7 @@ from flash.environments.episodes.spec import EpisodeSpec
 from flash.environments.pool import check_columns
 from flash.environments.process import UserCodeProcess, UserOutput, end_all
 from flash.errors import InputError
+from flash.snapshot.store import Snapshot
 
 POLL_SECONDS = 0.5
 
@@ -22,11 +23,19 @@ POLL_SECONDS = 0.5
 class EpisodePool(AbstractContextManager["EpisodePool"]):
     """Hosts load the environment in the background from the moment the pool is made."""
 
-    def __init__(self, spec: EpisodeSpec, workers: int, redacts_output: bool = True) -> None:
+    def __init__(
+        self,
+        spec: EpisodeSpec,
+        workers: int,
+        redacts_output: bool = True,
+        snapshot: Snapshot | None = None,
+    ) -> None:
         self.spec = spec
         self.timeout_seconds = max(spec.timeout_seconds, spec.tools.timeout_seconds)
         output = UserOutput(redacts_output)
-        self._new_host = partial(_Host, spec, self.timeout_seconds + GRACE_SECONDS, output)
+        self._new_host = partial(
+            _Host, spec, self.timeout_seconds + GRACE_SECONDS, output, snapshot
+        )
         self._hosts = [self._new_host() for _ in range(workers)]
         self._retired: list[_Host] = []
         self._numbers = count()
@@ -74,8 +83,14 @@ class EpisodeHandle:
 
 
 class _Host:
-    def __init__(self, spec: EpisodeSpec, silence_seconds: float, output: UserOutput) -> None:
-        self.process = UserCodeProcess(f"{__package__}.host", spec, output)
+    def __init__(
+        self,
+        spec: EpisodeSpec,
+        silence_seconds: float,
+        output: UserOutput,
+        snapshot: Snapshot | None,
+    ) -> None:
+        self.process = UserCodeProcess(f"{__package__}.host", spec, output, snapshot)
         self.episodes, self.is_stuck = 0, False
         self.failure: str | None = None
         self.info: Future[EnvironmentInfo] = Future()

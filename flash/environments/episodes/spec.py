@@ -9,6 +9,7 @@ from flash.config.paths import environment_file
 from flash.config.rules import reward_of
 from flash.config.schema import RunConfig, ToolsConfig
 from flash.errors import InputError
+from flash.snapshot.store import Snapshot
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,23 @@ class EpisodeSpec:
         return ":".join(map(str, self.environment)) if self.environment else "tools"
 
 
-def episode_spec(algorithm: str, config: RunConfig) -> EpisodeSpec | None:
+def episode_spec(
+    algorithm: str, config: RunConfig, snapshot: Snapshot | None = None
+) -> EpisodeSpec | None:
     if not algorithm_spec(algorithm).generates:
         return None
     named = environment_file(config) if reward_of(algorithm, config) else None
-    found = _environment_class(*named) if named else None
+    found = _environment_class(*named, snapshot) if named else None
     if found is None and not (config.tools.functions or config.tools.mcp):
         return None
     return EpisodeSpec(found, config.tools, config.reward.timeout_seconds)
 
 
-def _environment_class(file: Path, name: str | None) -> tuple[Path, str] | None:
+def _environment_class(
+    file: Path, name: str | None, snapshot: Snapshot | None
+) -> tuple[Path, str] | None:
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse(((snapshot and snapshot.copy_of(file)) or file).read_bytes())
     except (OSError, SyntaxError, ValueError):
         return None  # Loading it as a reward gives the error.
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]

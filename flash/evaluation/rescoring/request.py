@@ -17,6 +17,7 @@ from flash.config.schema import RunConfig
 from flash.environments.episodes.spec import episode_spec
 from flash.errors import InputError
 from flash.launch.records import require_secrets
+from flash.launch.relocation import stored_draft
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
@@ -79,7 +80,7 @@ class Request:
 
     def _as_trained(self) -> Draft:
         """Only the keys that lead to rows and rewards, so that the model need not be here."""
-        draft = Draft.read(self.run.config_file)
+        draft = stored_draft(self.run)
         given = {key: draft.given.get(key) for key in ("environment", "reward", "data", "eval")}
         # config.yaml may have been edited since. In Flash 0.1.0, an image was any other column.
         recorded = read_object(self.run, "inputs.json").get("config") or self.stored_config

@@ -23,6 +23,7 @@ function curves(runs) {
     columns.filter(([, values]) => values.some((v) => v != null)).map(([name]) => name),
   );
   names.delete("step");
+  names.delete("code_version");
   const parts = [...names].filter((name) => name.startsWith("reward/"));
   const [reward, ...others] = TITLES.keys();
   const main = [reward, ...parts, ...others].filter((name) => names.has(name));
@@ -49,6 +50,8 @@ function curves(runs) {
       "Lines are training steps, and dots are held-out rows. ",
       whole[1] > MOST_POINTS &&
         "A line averages neighbouring steps, inside a band from their least to their most. ",
+      runs.some((run) => run.code_changes.length > 0) &&
+        "A dashed line marks where the reward or the tools changed. ",
       "Drag across a chart to zoom. ",
       reset,
     ),
@@ -104,6 +107,17 @@ function chart(name, runs, view) {
       ]),
       marks.map((step) =>
         svg("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, number(step)),
+      ),
+      runs.map((run) =>
+        run.code_changes
+          .filter((step) => step >= view.range[0] && step <= view.range[1])
+          .map((step) =>
+            svg("path", {
+              class: "change",
+              d: `M${x(step)},${TOP}V${BOTTOM}`,
+              style: { color: run.colour },
+            }),
+          ),
       ),
       series.map((one) => shapes(one, x, y)),
       cursor,

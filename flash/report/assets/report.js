@@ -16,12 +16,11 @@ function overview(runs) {
 
 function heldOut(run) {
   const { key: name, label } = run.metric;
-  const values = (run.eval[name] ?? []).filter(
-    (_, index) => run.eval.step[index] <= (run.adapter_step ?? run.step),
-  );
+  const values = run.compared.map((line) => line[name]);
+  const since = run.compared[0]?.step ? `, since step ${number(run.compared[0].step)}` : "";
   const ends = [...values.slice(0, 1), ...values.slice(1).slice(-1)];
   return ends.length
-    ? html("b", {}, `${label} ${ends.map((value) => value?.toFixed(3) ?? "n/a").join(" → ")}`)
+    ? html("b", {}, `${label} ${ends.map((value) => value?.toFixed(3) ?? "n/a").join(" → ")}${since}`)
     : "none";
 }
 
@@ -83,6 +82,9 @@ function incidents(run) {
   const parts = [
     run.error && html("pre", { class: "warning bad" }, run.error),
     run.stopped_by && note(`Stopped at step ${number(run.step)}, by ${run.stopped_by}.`),
+    ...run.code_changes.map((step) =>
+      note(`The reward or the tools changed after step ${number(step)}.`),
+    ),
     ...run.warnings.map((warning) => html("pre", { class: "warning" }, warning)),
     attempts.length > 1 && table(["Attempt", "From step", "Outcome", "Changed", "Error"], attempts),
   ].filter(Boolean);

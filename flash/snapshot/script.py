@@ -1,0 +1,22 @@
+"""`python script.py FILE ...` runs FILE from the snapshot, even in a Python that lacks Flash."""
+
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+
+def main() -> None:
+    sys.path[0] = str(Path(__file__).parents[2])
+    from flash.snapshot.hooks import install_inherited
+
+    del sys.argv[0]
+    install_inherited()
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = sys.argv[0]
+    SourceFileLoader("__main__", sys.argv[0]).exec_module(module)
+
+
+if __name__ == "__main__":
+    main()

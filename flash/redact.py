@@ -28,7 +28,7 @@ _TOKEN_SHAPES = {
     "ghp_": r"[A-Za-z0-9]{30,}",
     "github_pat_": r"\w{30,}",
     "AKIA": r"[A-Z0-9]{16}\b",
-    "eyJ": r"[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}",
+    "eyJ": r"[\w-]{10,4096}+\.eyJ[\w-]{10,}\.[\w-]{10,}",
 }
 # Where a word starts, also after an escape such as \n or %20.
 _START = r"(?:\b|(?<=\\[nrt])|(?<=%\w\w)|(?<=\\u\w{4}))"
@@ -42,7 +42,7 @@ _CREDENTIALS = [
     for clue, pattern in (
         ("@", r"(:(?:\\*/){2})[^/\s@]+(?=@)"),
         ("%40", r"(?i)(%3A(?:%2F%2F|//))(?:(?!%2F)[^/\s@])+(?=%40)"),
-        ("Bearer", rf"({_START}Bearer(?: |%20|\+))(?=\S*\d)[\w.~+/=%-]{{8,}}"),
+        ("Bearer", rf"({_START}Bearer(?: |%20|\+))(?=\S{{0,200}}\d)[\w.~+/=%-]{{8,}}"),
         ("Basic ", r"([Aa]uthorization\W{1,9}Basic )[\w+/=]{8,}"),
         # In a URL's query or a command's flag. Elsewhere, token=... is as likely a user's own text.
         ("=", rf"(?i)((?:[?&]|--|\\u0026){_SECRET_NAME}=)[^\s&'\"]+"),

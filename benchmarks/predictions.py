@@ -21,7 +21,12 @@ def measured_runs() -> dict[str, Record]:
 
 
 def predicted_mib(run: Record) -> int:
-    """For the settings that the run had, which need not be those that would be chosen today."""
+    problem, layout = problem_of(run)
+    return problem.estimate(layout).peak >> 20
+
+
+def problem_of(run: Record) -> tuple[Problem, Layout]:
+    """With the settings that the run had, which need not be those that would be chosen today."""
     pins, teacher = EngineConfig(**run["settings"]), run["workload"]["teacher"]
     load = Workload(**run["workload"] | {"teacher": teacher and ModelShape(**teacher)})
     layout = Layout(
@@ -34,8 +39,7 @@ def predicted_mib(run: Record) -> int:
         slots=pins.max_num_seqs or 1,
         micro_batch_tokens=run["settings"]["micro_batch_tokens"],
     )
-    problem = Problem(ModelShape(**run["model"]), load, find_gpu("h100"), 1, pins)
-    return problem.estimate(layout).peak >> 20
+    return Problem(ModelShape(**run["model"]), load, find_gpu("h100"), 1, pins), layout
 
 
 if __name__ == "__main__":

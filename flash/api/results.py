@@ -19,6 +19,11 @@ class Plan:
     overrides: list[str] = field(repr=False)
     json: Record = field(repr=False)
 
+    @property
+    def estimate(self) -> Record | None:
+        """`step_seconds`, `run_seconds` and `cost`."""
+        return self.json.get("estimate")
+
     @classmethod
     def of(cls, plan: Record) -> "Plan":
         same = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flash.display.output import print_json, say, table
-from flash.hardware.gpus import CATALOGUE, Gpu
+from flash.hardware.gpus import CATALOGUE, Gpu, why_no_verl
 from flash.hardware.machine import local_gpus
 from flash.hardware.requirements import gpu_findings
 from flash.plan.rules import why_no_fp8
@@ -26,11 +26,12 @@ def show_gpus(as_json: bool) -> None:
     if not (local or findings):
         say("This machine has no NVIDIA GPU, so runs use the embedded backend.")
     say()
-    rows = (
-        (g.key, g.name, gib(g.memory_bytes), g.capability_text, "no" if why_no_fp8(g) else "yes")
-        for g in listed
-    )
-    table(rows, ("--gpu", "Card", "Memory", "Compute", "fp8 cache"))
+    rows = ((g.key, g.name, gib(g.memory_bytes), g.capability_text, *_supports(g)) for g in listed)
+    table(rows, ("--gpu", "Card", "Memory", "Compute", "verl and vLLM", "fp8 cache"))
+
+
+def _supports(gpu: Gpu) -> list[str]:
+    return ["no" if why_not(gpu) else "yes" for why_not in (why_no_verl, why_no_fp8)]
 
 
 def _as_json(gpu: Gpu) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class WorkerConfig(Section):
     insists on a GPU."""
     gpu: Text | None = None
     """A card from `flash gpus` to plan for, ask for or rent. Unset or `auto`: the one that the
-    worker has, or with SkyPilot the cheapest that fits."""
+    worker has, or with SkyPilot the one on which the whole run should cost least."""
     gpus: Int = Field(1, ge=1, le=1024)
     """How many GPUs to use on each machine."""
     share_gpus: bool = False

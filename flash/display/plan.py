@@ -26,7 +26,10 @@ def show_plan(loaded: LoadedConfig, as_json: bool) -> None:
 
 
 def plan_json(planned: PlannedRun, rental: Rental | None) -> Record:
-    return planned.as_json() | {"rental": rental and rental.as_json()}
+    plan = planned.as_json() | {"rental": rental and rental.as_json()}
+    if rental and plan["estimate"]:
+        plan["estimate"] |= {"run_seconds": round(rental.seconds), "cost": round(rental.cost, 2)}
+    return plan
 
 
 def print_rental(rental: Rental) -> None:
@@ -38,6 +41,13 @@ def print_rental(rental: Rental) -> None:
     say(f"Estimated time: {duration(rental.seconds)}. Estimated cost: ${rental.cost:,.2f}.", "bold")
     if rental.max_seconds:
         say(f"worker.max_cost stops it after {duration(rental.max_seconds)} on rented machines.")
+    if rental.runners_up:
+        say()
+        rows = (
+            (r.offer.gpu.key, f"${r.offer.price:,.2f}", duration(r.seconds), f"${r.cost:,.2f}")
+            for r in rental.runners_up
+        )
+        table(rows, ("Another worker.gpu", "An hour", "Time", "Cost"))
 
 
 def print_headline(planned: PlannedRun) -> None:
@@ -76,6 +86,11 @@ def print_plan(planned: PlannedRun, rental: Rental | None = None) -> None:
         each = " on each node" * (planned.machine.nodes > 1)
         say(f"\nEstimated host memory{each}: {gib(host.peak)}{of}", "bold")
         table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in host.parts.items())
+    if estimate := planned.as_json()["estimate"]:
+        whole = "" if rental else f", and {duration(estimate['run_seconds'])} in all"
+        say(f"\nEstimated time: {estimate['step_seconds']:,.1f} s a step{whole}", "bold")
+        if planned.inputs.workload.generates:
+            say("  That is with every completion at its limit, and no wait for the reward.")
     for warning in planned.warnings:
         warn(warning)
     if rental:

@@ -36,6 +36,16 @@ class Gpu:
 CATALOGUE = {
     key: Gpu(key, name, mib * MIB, capability)
     for key, name, mib, capability in (
+        ("rtx4060", "RTX 4060", 8188, (8, 9)),
+        ("rtx3070", "RTX 3070", 8192, (8, 6)),
+        ("rtx5070", "RTX 5070", 12227, (12, 0)),
+        ("rtx4070", "RTX 4070", 12282, (8, 9)),
+        ("rtx3060", "RTX 3060", 12288, (8, 6)),
+        ("t4", "T4", 15360, (7, 5)),
+        ("rtx5070ti", "RTX 5070 Ti", 16303, (12, 0)),
+        ("rtx5080", "RTX 5080", 16303, (12, 0)),
+        ("a4000", "RTX A4000", 16376, (8, 6)),
+        ("rtx4080", "RTX 4080", 16376, (8, 9)),
         ("a10g", "A10G", 23028, (8, 6)),
         ("l4", "L4", 23034, (8, 9)),
         ("rtx4090", "RTX 4090", 24564, (8, 9)),
@@ -67,14 +77,17 @@ def find_gpu(name: str) -> Gpu:
 def lookup_gpu(name: str) -> Gpu | None:
     spelled = _plain(name)
     for gpu in CATALOGUE.values():
-        size = f"{round(gpu.memory_bytes / GIB / 8) * 8}gb"
+        step = 4 if gpu.memory_bytes < 16 * GIB else 8
+        size = f"{round(gpu.memory_bytes / GIB / step) * step}gb"
         if spelled in (_plain(gpu.key), _plain(gpu.name), _plain(gpu.key) + size):
             return gpu
     return None
 
 
 def _plain(name: str) -> str:
-    noise = r"nvidia|geforce|rtx|sxm\d?(?![0-9])|pcie|hbm\d\w*|generation|blackwell.*|[^a-z0-9]"
+    noise = (
+        r"nvidia|geforce|tesla|rtx|sxm\d?(?![0-9])|pcie|hbm\d\w*|generation|blackwell.*|[^a-z0-9]"
+    )
     return re.sub(noise, "", name.lower())
 
 
@@ -92,5 +105,5 @@ def why_no_verl(gpu: Gpu, has_kernels: bool = False) -> str | None:
         f"{gpu.capability_text}) lacks."
     )
     if has_kernels or gpu.capability >= OLDEST_IN_CUDA_13:
-        return f"{cause} Set worker.backend=embedded."
+        return f"{cause} Set worker.backend=embedded. It has no vLLM, and trains there in float32."
     return f"{cause} Nor has the pinned torch any kernels for it. {OLD_CARD_ADVICE} {CPU_ADVICE}"

@@ -39,11 +39,17 @@ def lower_memory_plan(
     for tried_machine, tried_pins in options:
         if (plan := _plan(planned, tried_machine, tried_pins)) and is_better(old, plan):
             # Pinned, so that config.yaml leads a later resume to the same plan.
-            derived = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
-            moved = changes(old.as_json(), plan.as_json()).keys() - derived
-            moved &= EngineConfig.model_fields.keys() & plan.settings.keys()
-            return _with_plan(planned, machine, plan, tried_pins | {n: plan[n] for n in moved})
+            tried_pins = tried_pins | _differences(old, plan)
+            # With the whole machine, a resume could also drop a saving that both plans share.
+            tried_pins |= _differences(_plan(planned, machine, tried_pins) or plan, plan)
+            return _with_plan(planned, machine, plan, tried_pins)
     return None
+
+
+def _differences(other: Plan, plan: Plan) -> Pins:
+    derived = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
+    moved = changes(other.as_json(), plan.as_json()).keys() - derived
+    return {name: plan[name] for name in moved & EngineConfig.model_fields.keys()}
 
 
 def changes(old: Record, new: Record) -> dict[str, Record]:

@@ -20,6 +20,7 @@ from flash.models.files import fetch_weights
 from flash.plan.embedded import plan_embedded
 from flash.plan.settings import Plan
 from flash.plan.support import check_vllm_support
+from flash.plan.timing import LOADING_SECONDS, SPEEDS, run_seconds, step_seconds
 from flash.plan.verl import plan_verl
 from flash.redact import with_client_paths
 from flash.remote.hosting import host_folder
@@ -29,6 +30,11 @@ from flash.runs.job import PROSE, Job
 
 _RENTAL_KEYS = ("image", "infra", "spot", "max_cost")
 _CARD_TOPICS = ("gpu", "backend")
+_FP8_COST = (
+    "The KV cache is fp8, so completions come from a slightly different policy than the one "
+    "trained: on SmolLM2-135M, rollout_kl was 0.0185 instead of 0.0008. The loss weighs each token "
+    "to correct for that. For a bfloat16 cache, set engine.kv_cache_dtype=auto."
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,36 @@ class PlannedRun:
     overrides: list[str]
     warnings: list[str]
 
+    def training_seconds(self, steps_done: int = 0) -> float:
+        """Estimated, for the steps that remain and their evaluations, with no time limit."""
+        inputs, every = self.inputs, self.loaded.config.train.eval_every
+        steps = max(0, inputs.steps - steps_done)
+        held_out = inputs.data.eval.measures.rows if inputs.data and inputs.data.eval else 0
+        rows = held_out * (2 + (steps // every if every else 0))
+        return run_seconds(inputs.shape, inputs.workload, self.plan, steps, rows)
+
+    def within_time_limit(self, seconds: float) -> float:
+        return min(seconds, 60 * (self.loaded.config.train.max_minutes or seconds))
+
+    @property
+    def estimate(self) -> dict[str, float | None] | None:
+        """None where nothing like it was measured: off verl, or on a card that is not listed."""
+        plan, inputs = self.plan, self.inputs
+        if plan.backend != "verl" or plan.gpu is None or plan.gpu.key not in SPEEDS:
+            return None
+        return {
+            "step_seconds": round(step_seconds(inputs.shape, inputs.workload, plan), 2),
+            "run_seconds": round(LOADING_SECONDS + self.within_time_limit(self.training_seconds())),
+            "cost": None,
+        }
+
     def as_json(self) -> dict[str, Any]:
         inputs = self.inputs
         return {
             "algorithm": self.loaded.algorithm,
             "steps": inputs.steps,
             **self.plan.as_json(),
+            "estimate": self.estimate,
             "nodes": self.machine.nodes,
             "overrides": self.overrides,
             "data": inputs.data.as_json() if inputs.data else None,
@@ -90,6 +120,8 @@ def plan_on(machine: Machine, uses_verl: bool, loaded: LoadedConfig, inputs: Inp
     if config.worker.place != "skypilot":
         unused += [f"worker.{name}" for name in _RENTAL_KEYS if getattr(config.worker, name)]
     overrides, warnings = hydra_overrides(loaded, inputs, plan)
+    if plan.engine.has_fp8_cache:
+        warnings.append(_FP8_COST)
     if unused:
         warnings.append(f"This run, on the {plan.backend} backend, ignores {', '.join(unused)}.")
     return PlannedRun(loaded, inputs, machine, plan, overrides, inputs.warnings + warnings)

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flash.config.load import LoadedConfig
 from flash.config.worker import WorkerConfig
 from flash.errors import InputError
-from flash.hardware.gpus import CATALOGUE, Gpu, lookup_gpu
+from flash.hardware.gpus import CATALOGUE, Gpu, lookup_gpu, why_no_verl
 from flash.launch.inputs import Inputs
 from flash.launch.planning import PlannedRun, machine_of, named_gpu, plan_on
-from flash.plan.timing import run_seconds
 from flash.remote.host import SAVING_SECONDS, UNSEEN_SECONDS
 from flash.remote.skypilot import cli as sky_cli
 
@@ -19,6 +18,7 @@ PRICE_ROOM = 1.25
 """The cheapest region may be full, so SkyPilot may pay this many times the listed price."""
 STARTUP_SECONDS = 120
 DOWNLOAD_BYTES_A_SECOND = 200e6
+RUNNERS_UP = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Rental:
     offer: Offer
     planned: PlannedRun
     seconds: float
+    runners_up: tuple["Rental", ...] = ()
 
     @property
     def accelerator(self) -> str:
@@ -64,7 +65,11 @@ class Rental:
         return cap and 3600 * cap / self.offer.highest_price
 
     def as_json(self) -> dict[str, Any]:
+        return self._summary() | {"runners_up": [other._summary() for other in self.runners_up]}
+
+    def _summary(self) -> dict[str, Any]:
         return {
+            "gpu": self.offer.gpu.key,
             "accelerator": self.offer.accelerator,
             "cloud": self.offer.cloud,
             "dollars_an_hour": self.offer.price,
@@ -85,13 +90,14 @@ class Rental:
 
 
 def choose_rental(loaded: LoadedConfig, inputs: Inputs, steps_done: int = 0) -> Rental:
-    """The card with the lowest hourly price on which the run fits."""
+    """The card on which the whole run should cost least."""
     worker, wanted = loaded.config.worker, named_gpu(loaded)
     clouds = None if worker.infra else sky_cli.enabled_clouds()
     if clouds == set():
         raise InputError("SkyPilot can use no cloud. 'sky check' shows what each one needs.")
     offers = cheapest_offers(sky_cli.accelerators(worker.infra), clouds, worker)
     refusals: dict[Gpu, InputError] = {}
+    starting, priced = _starting_seconds(inputs), []
     for offer in (offer for offer in offers if wanted in (None, offer.gpu)):
         try:
             machine = machine_of(offer.gpu, loaded)
@@ -99,10 +105,17 @@ def choose_rental(loaded: LoadedConfig, inputs: Inputs, steps_done: int = 0) -> 
         except InputError as refusal:
             refusals[offer.gpu] = refusal
         else:
-            return Rental(offer, planned, _seconds(planned, steps_done))
+            training = planned.training_seconds(steps_done)
+            rental = Rental(offer, planned, starting + planned.within_time_limit(training))
+            # As if with no time limit, which would favour a slow card for leaving steps undone.
+            priced.append((offer.price * (starting + training), rental))
+    if priced:
+        best, *others = (rental for _, rental in sorted(priced, key=lambda one: one[0]))
+        return replace(best, runners_up=tuple(others[:RUNNERS_UP]))
     if refusals:
         raise refusals[max(refusals, key=lambda gpu: gpu.memory_bytes)]
-    listed = ", ".join(offer.gpu.key for offer in offers) or "no card that Flash knows"
+    usable = (offer.gpu.key for offer in offers if not why_no_verl(offer.gpu))
+    listed = ", ".join(usable) or "no card that Flash knows"
     raise loaded.origins.refuse(
         "worker.gpu",
         f"SkyPilot lists no price for {worker.gpus} x {wanted.name if wanted else 'any GPU'}"
@@ -141,11 +154,5 @@ def _weight_bytes(inputs: Inputs) -> int:
     return sum(2 * model.parameters for model in (inputs.shape, inputs.workload.teacher) if model)
 
 
-def _seconds(planned: PlannedRun, steps_done: int) -> float:
-    inputs, train = planned.inputs, planned.loaded.config.train
-    shape, load, steps = inputs.shape, inputs.workload, max(0, inputs.steps - steps_done)
-    held_out = inputs.data.eval.measures.rows if inputs.data and inputs.data.eval else 0
-    evaluations = 2 + (steps // train.eval_every if train.eval_every else 0)
-    training = run_seconds(shape, load, planned.plan, steps, held_out * evaluations)
-    starting = UNSEEN_SECONDS + STARTUP_SECONDS + _weight_bytes(inputs) / DOWNLOAD_BYTES_A_SECOND
-    return starting + min(training, 60 * (train.max_minutes or training))
+def _starting_seconds(inputs: Inputs) -> float:
+    return UNSEEN_SECONDS + STARTUP_SECONDS + _weight_bytes(inputs) / DOWNLOAD_BYTES_A_SECOND

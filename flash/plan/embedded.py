@@ -12,7 +12,7 @@ from flash.plan.facts import Workload
 from flash.plan.memory import BF16, FP32, largest
 from flash.plan.refusals import check_workload, describe_work, refusal, shorter_sequences
 from flash.plan.settings import Memory, Plan, Setting, finished, relevant_pins
-from flash.units import GIB, gib
+from flash.units import GIB, gib_apart
 
 RUNTIME = GIB
 MICRO_BATCH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
@@ -131,9 +131,9 @@ def _does_not_fit(problem: _Problem) -> Exception:
     for name in pins.model_dump(exclude_none=True):
         if replace(problem, pins=pins.model_copy(update={name: None})).solve():
             fixes.append(f"engine.{name}=null")
+    need, has = gib_apart(needed / (1 - memory.MARGIN), problem.capacity - problem.used)
     cause = (
-        f"{describe_work(model, load)} needs about {gib(needed / (1 - memory.MARGIN))} on the "
-        f"embedded backend; this machine has {gib(problem.capacity - problem.used)}. "
-        "(To plan for a GPU elsewhere, use 'flash plan --gpu NAME'.)"
+        f"{describe_work(model, load)} needs about {need} on the embedded backend; this machine "
+        f"has {has}. (To plan for a GPU elsewhere, use 'flash plan --gpu NAME'.)"
     )
     return refusal(cause, fixes)

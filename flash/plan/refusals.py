@@ -8,12 +8,12 @@ from typing import Any
 from flash.config.schema import EngineConfig
 from flash.errors import InputError, KeyRefused
 from flash.hardware.facts import Machine
-from flash.hardware.gpus import CATALOGUE
+from flash.hardware.gpus import CATALOGUE, why_no_verl
 from flash.models.facts import ModelShape
 from flash.plan import memory, rules
 from flash.plan.facts import Workload
 from flash.plan.layouts import Problem
-from flash.units import GIB, gib
+from flash.units import GIB, gib, gib_apart
 
 FEWEST_SUGGESTED_TOKENS = 64
 
@@ -93,10 +93,11 @@ def does_not_fit(problem: Problem) -> InputError:
     work = describe_work(problem.model, problem.load)
     if problem.host_bytes is not None and (on_host := problem.least_host_memory()):
         parts = (f"{gib(size)} for {key.replace('_', ' ')}" for key, size in on_host.parts.items())
+        need, has = gib_apart(on_host.peak, problem.host_bytes)
         cause = (
-            f"{work} needs about {gib(on_host.peak)} of host memory"
+            f"{work} needs about {need} of host memory"
             f"{' on each node' * (problem.nodes > 1)} ({', '.join(parts)}); this machine has "
-            f"{gib(problem.host_bytes)}."
+            f"{has}."
         )
         larger = f"a machine or container with {ceil(on_host.peak / GIB)} GiB of memory"
         return refusal(cause, [larger, *_fixes(problem)])
@@ -104,11 +105,9 @@ def does_not_fit(problem: Problem) -> InputError:
         cause = f"The pinned engine memory does not suit {work}."
     else:
         held = f", of which other processes hold {gib(gpu.used_bytes)}" if gpu.used_bytes else ""
-        cause = (
-            f"{work} needs about {gib(needed / (1 - memory.MARGIN))}"
-            f"{' on each GPU' * (problem.gpus > 1)}; the {gpu.name} has "
-            f"{gib(gpu.memory_bytes)}{held}."
-        )
+        need, has = gib_apart(needed / (1 - memory.MARGIN), gpu.memory_bytes)
+        each = " on each GPU" * (problem.gpus > 1)
+        cause = f"{work} needs about {need}{each}; the {gpu.name} has {has}{held}."
     return refusal(cause, list(_fixes(problem)))
 
 
@@ -162,7 +161,7 @@ def _fixes(problem: Problem) -> Iterator[str]:
     if problem.least_host_memory() is None:
         problem = replace(problem, host_bytes=None)  # Other cards come with another host.
     larger = [gpu for gpu in CATALOGUE.values() if gpu.memory_bytes > problem.gpu.memory_bytes]
-    if gpu := next((gpu for gpu in larger if fits(gpu=gpu)), None):
+    if gpu := next((gpu for gpu in larger if not why_no_verl(gpu) and fits(gpu=gpu)), None):
         yield f"worker.gpu={gpu.key}"
     if more := next((n for n in (2, 4, 8) if n > each and fits(gpus=n * nodes)), None):
         yield f"worker.gpus={more}"

@@ -30,9 +30,15 @@ class EngineSpec:
     merge_adapter: bool = True
     """False where vLLM applies the adapter beside the weights."""
     decode_stride: int = 1
+    enforce_eager: bool = False
+    kv_cache_dtype: str = "auto"
     vision_attention_backend: str | None = None
     """None for a model with no vision tower."""
 
     @property
     def sleeps(self) -> bool:
         return self.engine_mode == "sleep"
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"

@@ -1,6 +1,6 @@
-"""A rough estimate of how long a run takes, for choosing and pricing a rented card.
+"""An estimate of how long a step and a run take, for choosing between cards and layouts.
 
-Every completion is taken to reach its limit. The efficiencies are fitted to the H100 results in
+Every completion is taken to reach its limit. The constants are fitted to the H100 runs in
 docs/performance.md, and other cards are scaled by their makers' figures.
 """
 
@@ -13,6 +13,16 @@ from flash.plan.settings import Plan
 
 # Memory bandwidth in TB/s, and dense bfloat16 TFLOP/s with float32 sums.
 SPEEDS = {
+    "rtx4060": (0.27, 30),
+    "rtx3070": (0.45, 41),
+    "rtx5070": (0.67, 62),
+    "rtx4070": (0.5, 58),
+    "rtx3060": (0.36, 25),
+    "t4": (0.32, 8),  # In float32.
+    "rtx5070ti": (0.9, 88),
+    "rtx5080": (0.96, 113),
+    "a4000": (0.45, 77),
+    "rtx4080": (0.72, 97),
     "a10g": (0.6, 70),
     "l4": (0.3, 121),
     "rtx4090": (1.0, 165),
@@ -30,39 +40,89 @@ SPEEDS = {
     "h200": (4.8, 989),
     "b200": (8.0, 2250),
 }
-COMPUTE_EFFICIENCY = 0.42
+COMPUTE_EFFICIENCY = 0.48
+ATTENTION_EFFICIENCY = 0.25
 # What decoding a token costs beside reading weights and cache: kernel launches, and Python.
 LAYER_SECONDS = 35e-6
-SEQUENCE_SECONDS = 22e-6
+SEQUENCE_SECONDS = 18e-6
+# Measured for an unmerged adapter, and assumed for decoding without CUDA graphs.
+SLOW_LAYER_SECONDS = 200e-6
+# However few tokens a micro-batch has, the CPU takes this long to launch a layer's kernels.
+PASS_LAYER_SECONDS = 6e-3
+PASS_RECURRENT_LAYER_SECONDS = 70e-3
+HOST_BYTES_A_SECOND = 6e9
+LOADING_SECONDS = 45
 
 
 def run_seconds(model: ModelShape, load: Workload, plan: Plan, steps: int, eval_rows: int) -> float:
     """`eval_rows` is the sum over all evaluations."""
-    assert plan.gpu
-    bandwidth, compute = (1e12 * speed for speed in SPEEDS[plan.gpu.key])
-    generating = _generation_seconds(model, load, plan, bandwidth) if load.generates else 0.0
-    updating = _update_operations(model, load, plan) / plan.gpus / (COMPUTE_EFFICIENCY * compute)
-    evaluating = generating if load.generates else updating / 2
-    return steps * (generating + updating) + evaluating * eval_rows / load.sequences_per_step
+    if load.generates:
+        evaluating = _generation_seconds(model, load, plan)
+    else:
+        evaluating = _update_seconds(model, load, plan) / 2
+    return (
+        steps * step_seconds(model, load, plan) + evaluating * eval_rows / load.sequences_per_step
+    )
 
 
-def _generation_seconds(model: ModelShape, load: Workload, plan: Plan, bandwidth: float) -> float:
-    split = plan.engine.tensor_parallel_size
+def step_seconds(model: ModelShape, load: Workload, plan: Plan) -> float:
+    parts, engine = plan.memory.parts, plan.engine
+    # A sleeping engine's weights go to the host and come back. The trainer's only come back.
+    moved = 2 * parts["engine_weights"] if engine.sleeps else 0
+    if engine.offload_trainer:
+        moved += parts["trainer_weights"] + parts.get("teacher_weights", 0)
+    generating = _generation_seconds(model, load, plan) if load.generates else 0.0
+    return generating + _update_seconds(model, load, plan) + moved / HOST_BYTES_A_SECOND
+
+
+def _speeds(plan: Plan) -> tuple[float, float]:
+    """In bytes and operations a second. Any will do to compare two plans for an unlisted card."""
+    bandwidth, compute = SPEEDS.get(plan.gpu.key if plan.gpu else "", SPEEDS["rtx4090"])
+    return 1e12 * bandwidth, 1e12 * compute
+
+
+def _generation_seconds(model: ModelShape, load: Workload, plan: Plan) -> float:
+    engine, prompt = plan.engine, load.mean_prompt_tokens or load.prompt_tokens
+    (bandwidth, compute), split = _speeds(plan), engine.tensor_parallel_size
     share = ceil(load.sequences_per_step * split / plan.gpus)
-    batch = min(share, plan.engine.max_num_seqs)
-    tokens = (load.mean_prompt_tokens or load.prompt_tokens) + load.completion_tokens / 2
-    cache = batch * tokens * model.attention_layers * model.kv_values_per_token
-    reading = BF16 * (model.parameters + cache) / split / bandwidth
-    a_token = reading + model.layers * LAYER_SECONDS + batch * SEQUENCE_SECONDS
-    return ceil(share / batch) * load.completion_tokens * a_token
+    rounds = ceil(share / engine.max_num_seqs)
+    values = model.attention_layers * model.kv_values_per_token
+    cache = (prompt + load.completion_tokens / 2) * values * (1 if engine.has_fp8_cache else BF16)
+    reading = (rounds * BF16 * model.parameters + share * cache) / split / bandwidth
+    slowed = (not engine.merge_adapter) + engine.enforce_eager
+    launching = rounds * model.layers * (LAYER_SECONDS + slowed * SLOW_LAYER_SECONDS)
+    prefill = load.prompts_per_step * _forward_seconds(model, prompt, compute) / plan.gpus
+    return prefill + load.completion_tokens * (reading + launching + share * SEQUENCE_SECONDS)
 
 
-def _update_operations(model: ModelShape, load: Workload, plan: Plan) -> int:
-    length = (load.mean_prompt_tokens or load.prompt_tokens) + load.completion_tokens
-    # Frozen weights need no gradient, so the backward pass costs what the forward one does.
-    passes = 3 if plan.trainer.gradient_checkpointing else 2
-    weights = passes * _active(model) + (_active(load.teacher) if load.teacher else 0)
-    return 2 * weights * length * load.sequences_per_step
+def _update_seconds(model: ModelShape, load: Workload, plan: Plan) -> float:
+    trainer, compute = plan.trainer, _speeds(plan)[1]
+    prompt = load.mean_prompt_tokens or load.prompt_tokens
+    length, sequences = prompt + load.completion_tokens, ceil(load.sequences_per_step / plan.gpus)
+    forwards = 1 + trainer.gradient_checkpointing
+    # Frozen weights need no gradient, so their backward pass costs what the forward one does.
+    # Attention's costs 2.5 times as much.
+    each = (forwards + 1) * _forward_seconds(model, length, compute)
+    each += 1.5 * _attention_seconds(model, length, compute)
+    each += _forward_seconds(load.teacher, length, compute) if load.teacher else 0
+    own = length - prompt * (1 - 1 / load.group_size) * trainer.packing
+    passes = ceil(sequences / max(1, trainer.micro_batch_tokens // own))
+    launching = (
+        model.attention_layers * PASS_LAYER_SECONDS
+        + model.recurrent_layers * PASS_RECURRENT_LAYER_SECONDS
+    )
+    return max(sequences * each, passes * launching * (forwards + 1) / 2)
+
+
+def _forward_seconds(model: ModelShape, length: int, compute: float) -> float:
+    products = 2 * _active(model) * length / (COMPUTE_EFFICIENCY * compute)
+    return products + _attention_seconds(model, length, compute)
+
+
+def _attention_seconds(model: ModelShape, length: int, compute: float) -> float:
+    """Two products over the causal half of each head's scores. A sliding window costs less."""
+    operations = 2 * length**2 * model.heads * model.head_dim * model.attention_layers
+    return operations / (ATTENTION_EFFICIENCY * compute)
 
 
 def _active(model: ModelShape) -> int:

@@ -14,7 +14,10 @@ from flash.plan.facts import Workload
 from flash.plan.layouts import Layout, Problem
 from flash.plan.refusals import check_flashinfer_pin, check_verl_pins, check_workload, does_not_fit
 from flash.plan.settings import Plan, Setting, finished, relevant_pins
+from flash.plan.timing import step_seconds
 from flash.units import gib
+
+FP8_LEAST_GAIN = 1.5
 
 
 def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineConfig) -> Plan:
@@ -36,6 +39,28 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
     layout = problem.solve()
     if layout is None:
         raise does_not_fit(problem)
+    plan = _plan(problem, layout, machine)
+    return _without_idle_fp8(plan, problem, machine) if pins.kv_cache_dtype is None else plan
+
+
+def _without_idle_fp8(plan: Plan, problem: Problem, machine: Machine) -> Plan:
+    """An fp8 cache moves the sampler away from the trainer, so it must buy much time."""
+    exact = replace(problem, pins=problem.pins.model_copy(update={"kv_cache_dtype": "auto"}))
+    if not plan.engine.has_fp8_cache or (layout := exact.solve()) is None:
+        return plan
+    other = _plan(exact, layout, machine)
+    fast, slow = (step_seconds(problem.model, problem.load, one) for one in (plan, other))
+    if slow >= FP8_LEAST_GAIN * fast:
+        setting = Setting(
+            "fp8", f"a step with bfloat16 would take about {slow / fast:.1f} times as long"
+        )
+    else:
+        plan, setting = other, Setting("auto", "fp8 would save too little time for its error")
+    return replace(plan, settings=plan.settings | {"kv_cache_dtype": setting})
+
+
+def _plan(problem: Problem, layout: Layout, machine: Machine) -> Plan:
+    model, load, gpu, pins = problem.model, problem.load, problem.gpu, problem.pins
     settings: dict[str, Setting[Any]] = {
         "max_num_seqs": _max_num_seqs(problem, layout),
         "max_model_len": rules.max_model_len(load),
@@ -56,7 +81,7 @@ def plan_verl(model: ModelShape, load: Workload, machine: Machine, pins: EngineC
         "enforce_eager": rules.enforce_eager(gpu),
         "attention_backend": rules.attention_backend(gpu, machine, layout.fp8),
         "prefix_caching": rules.prefix_caching(model),
-        "agent_loop_workers": workers,
+        "agent_loop_workers": rules.agent_loop_workers(load, machine),
         "ray_cpus": rules.ray_cpus(machine),
     }
     merges = settings["merge_adapter"].value if pins.merge_adapter is None else pins.merge_adapter
@@ -97,12 +122,7 @@ def _max_num_seqs(problem: Problem, layout: Layout) -> Setting[int]:
 
 def _kv_cache_dtype(problem: Problem, layout: Layout) -> Setting[str]:
     if layout.fp8:
-        pins = problem.pins.model_copy(update={"kv_cache_dtype": "auto"})
-        other = replace(problem, pins=pins).solve()
-        if other is None or other.slots < layout.slots:
-            return Setting("fp8", "a bfloat16 cache would hold fewer sequences than fp8 does")
-        cost = "moving the trainer's weights every step" if other.offload else "more GPUs an engine"
-        return Setting("fp8", f"a bfloat16 cache would fit only with {cost}")
+        return Setting("fp8", "a bfloat16 cache does not fit")
     exact = "the model's own bfloat16 matches the trainer best, and fp8 would buy no room"
     return Setting("auto", rules.why_no_fp8(problem.gpu) or exact)
 

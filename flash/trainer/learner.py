@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -43,6 +44,8 @@ class Learner:
     ) -> None:
         """Without a `loss`, it takes that of the job's algorithm."""
         self._loss = loss or cast(HasLoss, job.algorithm_spec).loss(job.config)
+        if job.plan.engine.has_fp8_cache:
+            self._loss = replace(self._loss, corrects_sampler=True)
         self._generates = job.algorithm_spec.generates
         self._job, self._model, self._optimizer, self._ranks = job, model, optimizer, ranks
         self._scorer = TokenScorer(model, job.vocab_size, self._loss.temperature)

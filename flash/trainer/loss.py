@@ -35,6 +35,8 @@ class Loss:
     temperature: float = 1.0
     needs_reference: bool = False
     """Whether it reads `reference_logprobs_T`: those of the policy that the run started from."""
+    corrects_sampler: bool = False
+    """Whether to weigh tokens by importance even if they are fresh, as an fp8 cache calls for."""
 
     def __call__(self, scorer: TokenScorer, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the loss, and values per token for the metrics."""
@@ -44,7 +46,7 @@ class Loss:
             metrics |= _sampler_gap(scores.raw_logprobs_T - batch.sampler_logprobs_T)
             if batch.fresh_T is not None:
                 metrics["stale_kl"] = metrics["rollout_kl"]
-        if batch.fresh_T is not None:
+        if batch.fresh_T is not None or self.corrects_sampler:
             loss_T = loss_T * staleness_weights(scores, batch, self.temperature)
         return (loss_T * batch.weights_T).sum(), metrics
 

@@ -1,6 +1,7 @@
 """Advantages and losses, against values worked out by hand and a plain reimplementation."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -192,6 +193,21 @@ def test_clipping_acts_from_the_second_update_of_a_step(make_job):
         metrics = make_learner(job)[1].update(update_batches(GROUPS, job.config.grpo, 8), 1.0)
         clipped.append(metrics["clip_fraction"])
     assert clipped[0] == 0 < clipped[1]
+
+
+def test_with_an_fp8_cache_a_token_counts_by_its_importance(make_job):
+    def gradient_norm(cache, sampler_logprob):
+        job = make_job()
+        job.plan.settings["kv_cache_dtype"] = type(job.plan.settings["dtype"])(cache, "")
+        _, learner = make_learner(job)
+        sequence = TrainSequence(np.array([5, 6]), np.array([1]), 1.0, 1.0, np.zeros(1))
+        own = -learner.measure([sequence])["entropy"]
+        sampled = replace(sequence, sampler_logprobs=np.array([own + sampler_logprob]))
+        return learner.update([[sampled]], 0.0)["grad_norm"]
+
+    plain = gradient_norm("auto", math.log(2))
+    assert gradient_norm("fp8", math.log(2)) == pytest.approx(plain / 2, rel=1e-4)
+    assert gradient_norm("fp8", -math.log(5)) == pytest.approx(2 * plain, rel=1e-4)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(make_job):

@@ -93,17 +93,21 @@ def test_the_cache_is_sized_in_bytes_for_the_step():
     assert plan("dense-4b")["kv_cache_memory_bytes"] == (128 * 512 + spare_block) * per_token
 
 
-def test_fp8_is_chosen_only_where_it_buys_room():
+def test_fp8_is_chosen_only_where_it_buys_much_time():
     assert plan("dense-4b")["kv_cache_dtype"] == "auto"
+    assert plan("dense-4b", completion=1024, prompts=48)["kv_cache_dtype"] == "auto"
     roomier = plan("dense-4b", completion=8192)
     exact = plan("dense-4b", completion=8192, kv_cache_dtype="auto")
     assert roomier["kv_cache_dtype"] == "fp8"
+    assert "times as long" in roomier.settings["kv_cache_dtype"].reason
     assert roomier["max_num_seqs"] > exact["max_num_seqs"]
 
 
 def test_reasons_stay_true():
     spared = plan("dense-4b", "rtx4090", prompts=1, group=2, completion=20_480)
-    assert "moving the trainer's weights" in spared.settings["kv_cache_dtype"].reason
+    assert (
+        spared["offload_trainer"] and "too little time" in spared.settings["kv_cache_dtype"].reason
+    )
     overruled = plan(gpu="rtx3090", enforce_eager=False)
     assert "against the rule" in overruled.settings["enforce_eager"].reason
 
@@ -190,7 +194,7 @@ def test_memory_held_by_others_is_not_planned_with():
 CASES = st.fixed_dictionaries(
     {
         "model": st.sampled_from(sorted(CONFIGS)),
-        "gpu": st.sampled_from(sorted(CATALOGUE)),
+        "gpu": st.sampled_from(sorted(CATALOGUE.keys() - {"t4"})),
         "gpus": st.sampled_from([1, 1, 2, 3, 8]),
         "prompts": st.integers(1, 96),
         "group": st.integers(2, 16),
@@ -213,6 +217,8 @@ def test_a_plan_keeps_every_rule_or_is_refused_with_changes_that_fit(case):
     except InputError as refusal:
         _, found, fixes = str(refusal).partition("These fit: ")
         assert found
+        needed, present = map(float, re.findall(r"(?:about|has) ([\d.]+) GiB", str(refusal)))
+        assert needed > present
         for fix in fixes.split(", or "):
             changes = re.findall(r"([\w.]+)=([\w-]+)", fix)
             assert plan(**case | {ARGUMENT_FOR_KEY[k]: parse_value(v) for k, v in changes})
@@ -251,6 +257,9 @@ def test_the_embedded_plan_follows_the_machine():
     [
         ("4090", "rtx4090"),
         ("RTX-3090", "rtx3090"),
+        ("Tesla T4", "t4"),
+        ("RTX 3060 12GB", "rtx3060"),
+        ("NVIDIA GeForce RTX 4080", "rtx4080"),
         ("NVIDIA GeForce RTX 4090", "rtx4090"),
         ("NVIDIA H100 80GB HBM3", "h100"),
         ("a100-80gb", "a100"),

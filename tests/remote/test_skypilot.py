@@ -219,12 +219,17 @@ def test_the_machine_stops_itself_at_the_spending_cap(sky, submit, flash, remote
         ("small", ["worker.infra=vast"], "RTX4090", 0.2),
         ("small", ["worker.gpu=a100"], "A100-80GB", 3.0),
         ("hybrid-moe-35b", ["worker.gpu=auto", "worker.gpus=8"], "H100", 40.0),
-        ("dense-8b", ["rollout.max_completion_tokens=32000"], "A100", 2.0),
+        ("dense-8b", ["rollout.max_completion_tokens=32000"], "H100", 6.0),
+        # An L4 holds this too, and is cheaper by the hour.
+        ("dense-4b", ["train.steps=500", "rollout.max_completion_tokens=1024"], "A100", 2.0),
     ],
 )
-def test_the_cheapest_card_that_fits_is_chosen(sky, project, flash, model, words, card, price):
+def test_the_card_with_the_cheapest_run_is_chosen(sky, project, flash, model, words, card, price):
     config = (f"model={shapes.save_config(model, project / model)}", "worker.storage=s3://b")
-    rental = flash("plan", "grpo", "--json", "worker.kind=skypilot", *config, *words).json["rental"]
+    plan = flash("plan", "grpo", "--json", "worker.kind=skypilot", *config, *words).json
+    rental = plan["rental"]
+    costs = [one["estimated_dollars"] for one in (rental, *rental["runners_up"])]
+    assert costs == sorted(costs) and plan["estimate"]["cost"] == costs[0]
     assert (rental["accelerator"], rental["dollars_an_hour"]) == (card, price)
     hours = rental["estimated_seconds"] / 3600
     assert rental["estimated_dollars"] == pytest.approx(price * hours, abs=0.02)
@@ -236,7 +241,6 @@ def test_each_card_is_offered_once_at_its_lowest_real_price(machines):
     prices = {}
     for one in sorted((m for m in machines if m["price"] > 0), key=lambda m: -m["price"]):
         prices[one["accelerator_name"].partition("-")[0].lower()] = one["price"]
-    prices.pop("t4", None)
     assert {offer.gpu.key: offer.price for offer in offers} == prices
     assert [offer.price for offer in offers] == sorted(prices.values())
 

@@ -160,9 +160,10 @@ def _python(scanner: Scanner) -> list[ToolCall]:
     except ValueError:
         scanner.position = start
     ends = r",\s*[\w-]+=|\)(?:,\s*[\w.-]+\(|\]\s*(?:<\||\Z))"
+    inside = r"(?:(?!<\|tool_call_|</?function_calls>).)*?"
 
     def unescaped() -> Any:
-        found = scanner.accept(rf"""(['"])((?:(?!<\|tool_call_).)*?)\1(?={ends})""")
+        found = scanner.accept(rf"""(['"])({inside})\1(?={ends})""")
         return found[2] if found else scanner.literal()
 
     return _python_calls(scanner, unescaped)

@@ -32,10 +32,13 @@ _MARKER = re.compile(
 )
 _TAG = re.compile(rf"{_HEADER}|<\|channel>thought|<[^<>\s]+>|\[/?[A-Z_]+\]")
 _UNFINISHED_TAG = r"<[^<>\s]{0,40}(?: \w{0,20})?\Z|\[/?[A-Z_]{0,20}\Z"
-_UNFINISHED = re.compile(
-    rf"(?:<\|(?:start|channel|constrain)\|>[^<]{{0,200}})+\Z|<\|(?:channel|message_model\|)>[\w.-]*\Z"
-    rf"|{_UNFINISHED_TAG}"
+_UNFINISHED_HEADER = (
+    r"(?:<\|(?:start|channel|constrain)\|>[^<]{0,200}){1,3}\Z"
+    r"|<\|(?:channel|message_model\|)>[\w.-]*\Z"
 )
+# Granite, Phi, InternLM and Jamba put tokens of their own before a call in plain JSON.
+_LEAD = rf"(?:(?!{_MARKER.pattern})(?:<\|\w+\|>|<tool_calls>)\s*)*"
+_MAY_BE_A_CALL = re.compile(rf"\s*+{_LEAD}(?:\{{|\[\s*(?:\{{|[\w.-]*(?:\(|\Z))|\Z)")
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,11 @@ def split_reply(text: str, names: Collection[str] = ()) -> Iterator[Part]:
     """`names` are the tools', without which no unmarked text is a call."""
     scanner, has_answered = Scanner(text), False
     while (start := scanner.position) < len(text):
-        if names and not has_answered and (calls := unmarked_calls(scanner, names)):
-            yield Part("calls", text[start : scanner.position], scanner.position, calls)
-            continue
+        if names and not has_answered:
+            scanner.accept(_LEAD)
+            if calls := unmarked_calls(scanner, names):
+                yield Part("calls", text[start : scanner.position], scanner.position, calls)
+                continue
         marker = _MARKER.search(text, start)
         end = marker.start() if marker else len(text)
         if end > start:
@@ -79,14 +84,12 @@ def split_reply(text: str, names: Collection[str] = ()) -> Iterator[Part]:
 
 def settled_parts(text: str, has_tools: bool) -> Iterator[Part]:
     """Of a turn that is still growing, the parts that no later text can change."""
-    text, has_answered = text.rstrip("\ufffd"), False
-    while unfinished := _UNFINISHED.search(text, max(0, len(text) - 700)):
-        text = text[: unfinished.start()]
+    text, has_answered = re.sub(_UNFINISHED_HEADER, "", whole_tags(text.rstrip("\ufffd"))), False
     for part in split_reply(text):
         if part.kind == "calls":
             return
         if part.kind == "answer" and not has_answered:
-            if has_tools and re.match(r"\s*(?:\{|\[\s*(?:\{|[\w.-]*(?:\(|\Z)))", part.text):
+            if has_tools and _MAY_BE_A_CALL.match(part.text) and not part.text.isspace():
                 return
             has_answered = not part.text.isspace()
         if part.kind == "unfinished reasoning":

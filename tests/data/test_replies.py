@@ -210,6 +210,7 @@ JSON = '{"name": "tide", "arguments": {"text": "Brest"}}'
         ("llama3_1", '<function=tide>{"text": "Brest"}</function>', Reply("", None, BREST)),
         ("llama3_2", '[tide(text="Brest")]', Reply("", None, BREST)),
         ("llama3_2", '{"name": "Ada", "age": 36}', Reply('{"name": "Ada", "age": 36}')),
+        ("phi4_mini", f"<|tool|>[{JSON}]<|end|>", Reply("", None, BREST)),
         ("llama3_2", "[sin(x), 2]", Reply("[sin(x), 2]")),
         ("mistral_medium_3_5", f"So. [TOOL_CALLS] [{JSON}]", Reply("So.", None, BREST)),
         (
@@ -280,7 +281,18 @@ PIECES = [
     *("<|start|>", "assistant", " to=", "functions.tide", "self", "<|channel|>", "analysis", "x"),
     *("<|message|>", "<|end|>", "<|call|>", "<think>", "</think>", "<tool_call>", "</tool_call>"),
     *("<function=f>", "[TOOL_CALLS]", "<|tool_call>", "<|channel>", "thought", "<channel|>", " "),
-    *("<｜tool▁call▁begin｜>", "<function_calls>", "\n", "{", "[", '"', "<", "é", JSON),
+    *(
+        "<｜tool▁call▁begin｜>",
+        "<function_calls>",
+        "<|plugin|>",
+        "\n",
+        "{",
+        "[",
+        '"',
+        "<",
+        "é",
+        JSON,
+    ),
 ]
 
 

@@ -6,9 +6,13 @@ from flash.environments.episodes.calls import Call, parse_calls
 from transformers import AutoTokenizer
 
 from flash import api
+from flash.data.chat import Chat
+from flash.data.replies import ReplyReader
+from flash.data.tekken import add_template, convert
+from flash.environments.episodes.renderer import TurnRenderer
 from tests import tiny
 from tests.data.test_tekken import TURNS, assets, mistrals  # noqa: F401
-from tests.tekken import save_tekken
+from tests.tekken import END, save_tekken
 
 
 @pytest.fixture
@@ -32,6 +36,25 @@ def test_it_is_served_and_exported_with_mistral_commons_tokens(model, children_h
     for merge in (False, True):
         exported = AutoTokenizer.from_pretrained(run.export(f"{merge}", merge=merge, quiet=True))
         assert exported.apply_chat_template(TURNS[:-1])["input_ids"] == expected
+
+
+@pytest.mark.parametrize("version", ["v3", "v7", "v11", "v13"])
+def test_each_versions_calls_are_read_and_answered(tmp_path, version):
+    file = save_tekken(tmp_path, version=version)
+    tokenizer = convert(file)
+    add_template(tokenizer, file)
+    chat, result = Chat(tokenizer), {"role": "tool", "tool_call_id": "abcde1234", "content": "3"}
+    function = {"name": "add", "arguments": {"a": 1}}
+    turn = {"role": "assistant", "tool_calls": [{"id": "abcde1234", "function": function}]}
+    asked, tools = [{"role": "user", "content": "Sum?"}], [{"function": {"name": "add"}}]
+    prompt, whole = chat.encode([chat.render_prompt(t) for t in (asked, [*asked, turn, result])])
+    renderer, end = TurnRenderer(chat, [END]), whole.index(END) + 1
+
+    (call,) = ReplyReader(chat).read(whole[len(prompt) : end], tools, prompt).calls
+
+    assert call.as_message_part()["function"] == function and renderer.check_calls() == []
+    assert call.id == (None if version == "v13" else "abcde1234")
+    assert renderer.between_turns(END, renderer.replies([result])) == whole[end:]
 
 
 def test_calls_are_found_without_their_control_tokens():

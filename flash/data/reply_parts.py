@@ -23,11 +23,11 @@ _HEADER = (
     r"(?:<\|message\|>)?"
 )
 _NOT_TOOLS = ("", "user", "commentary", "assistant")
-_CALL = re.compile("|".join(form.opening for form in FORMS))
+CALL_OPENING = re.compile("|".join(form.opening for form in FORMS))
 # GLM's templates write </think> alone for a turn without reasoning.
 _ANSWER = r"<\|(?:content_text|message_model)\|>|\A\s*</think>"
 _MARKER = re.compile(
-    "|".join([_HEADER, *_REASONING, _CALL.pattern, _ANSWER]),
+    "|".join([_HEADER, *_REASONING, CALL_OPENING.pattern, _ANSWER]),
     re.MULTILINE,
 )
 _TAG = re.compile(rf"{_HEADER}|<\|channel>thought|<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -53,6 +53,8 @@ def left_open(prompt: str) -> str:
     """The prompt's last marker, if the turn starts within what that opens."""
     tags = [tag[0] for tag in _TAG.finditer(prompt)]
     last = tags[-1] if tags else ""
+    if re.search(r"(?:<\|channel\|>final|to=user)<\|message\|>", last):
+        return ""
     is_opening = any(re.fullmatch(opening, last) for opening in (*_REASONING, _HEADER))
     return last if is_opening or last == "<|message_model|>" else ""
 
@@ -93,7 +95,7 @@ def settled_parts(text: str, has_tools: bool) -> Iterator[Part]:
                 return
             has_answered = not part.text.isspace()
         if part.kind == "unfinished reasoning":
-            part = Part(part.kind, _CALL.split(part.text, maxsplit=1)[0], part.end)
+            part = Part(part.kind, CALL_OPENING.split(part.text, maxsplit=1)[0], part.end)
         yield part
 
 
@@ -125,9 +127,11 @@ def _reasoning(scanner: Scanner, closing: str) -> Part:
         return Part("reasoning", text[start : end.start()], end.end())
     # A call that the model only thinks about is not made. One that ends the turn is, as in vLLM.
     scanner.position = len(text)
-    if call := _CALL.search(text, start):
+    if call := CALL_OPENING.search(text, start):
         rest = Scanner(text, call.start())
-        while rest.sees(_CALL.pattern) and (marker := _CALL.search(text, rest.position)):
+        while rest.sees(CALL_OPENING.pattern) and (
+            marker := CALL_OPENING.search(text, rest.position)
+        ):
             rest.position = marker.end()
             _marked_part(rest, marker)
         if rest.sees(r"(?:<[^<>\s]+>\s*)?\Z"):

@@ -15,6 +15,7 @@ from flash.algorithms.sft import sft_batch
 from flash.algorithms.teaching import ask_teacher, divergence
 from flash.data.chat import Chat
 from flash.data.prompts import last_asked
+from flash.data.replies import reader_of
 from flash.data.store import Example
 from flash.engines.interface import Sampling
 from flash.errors import RunError
@@ -148,7 +149,9 @@ def _loss(backend: Trainer, chat: Chat, example: Example) -> Record:
     if not math.isfinite(loss):
         raise RunError(f"The loss on {example.place} is not finite. Try an earlier checkpoint.")
     first, sequences = example.sequences[0], example.sequences
-    answer = "\n".join(chat.decode(one.tokens[a:b]) for one in sequences for a, b in one.trained)
+    turns = ((one.tokens[:a], one.tokens[a:b]) for one in sequences for a, b in one.trained)
+    tagged = reader_of(chat).tagged
+    answer = "\n".join(tagged(own, None, before) or chat.decode(own) for before, own in turns)
     return {
         "row": example.place,
         "prompt": chat.decode(first.tokens[: first.trained[0][0]]),

@@ -62,22 +62,9 @@ def ends_of(name):
     return published.end_ids(name) + own
 
 
-def calling(name, calls):
-    """DeepSeek's earlier templates take arguments as text, and only in a turn without content."""
-    as_text = name.startswith(("deepseekv3", "deepseek_r1"))
-    parts = [
-        {
-            "id": f"call0000{number}",
-            "type": "function",
-            "function": {
-                "name": call.name,
-                "arguments": json.dumps(call.arguments) if as_text else call.arguments,
-            },
-        }
-        for number, call in enumerate(calls)
-    ]
-    is_null = as_text and name != "deepseekv3_v2"
-    return {"role": "assistant", "content": None if is_null else "", "tool_calls": parts}
+def calling(calls):
+    parts = [call.as_message_part() | {"id": f"call0000{n}"} for n, call in enumerate(calls)]
+    return {"role": "assistant", "content": "", "tool_calls": parts}
 
 
 def written(name, turn):
@@ -109,7 +96,7 @@ def assert_streams(name, tokens, prompt, tools=TOOLS):
 @pytest.mark.parametrize("name", CALLERS)
 def test_one_or_several_calls_are_read_back_with_their_types(name):
     for calls in [CALLS[:1], CALLS[1:]] + [CALLS] * (name not in ONE_CALL_A_TURN):
-        prompt, tokens = written(name, calling(name, calls))
+        prompt, tokens = written(name, calling(calls))
         reply = reader_of(chat_of(name)).read(tokens, TOOLS, prompt)
 
         assert reply == Reply("", None, calls)
@@ -133,7 +120,7 @@ def test_the_answer_and_the_reasoning_come_apart_also_while_they_grow(name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
 def test_no_piece_of_a_call_is_streamed_as_text(name):
-    prompt, tokens = written(name, calling(name, [ToolCall("tide", {"text": "a"})]))
+    prompt, tokens = written(name, calling([ToolCall("tide", {"text": "a"})]))
 
     assert assert_streams(name, tokens, prompt) == Reply("")
 
@@ -172,14 +159,14 @@ def test_awkward_values_are_read_back(name):
             )
             for _ in range(1 if name in ONE_CALL_A_TURN else chance.randint(1, 3))
         ]
-        prompt, tokens = written(name, calling(name, calls))
+        prompt, tokens = written(name, calling(calls))
 
         assert reader_of(chat_of(name)).read(tokens, TOOLS, prompt).calls == calls
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
 def test_a_call_that_is_cut_short_is_never_taken_for_an_answer(name):
-    prompt, tokens = written(name, calling(name, [ToolCall("tide", {"text": "Brest"})]))
+    prompt, tokens = written(name, calling([ToolCall("tide", {"text": "Brest"})]))
     reader, spell = reader_of(chat_of(name)), chat_of(name).tokenizer.decode
     cut = next(n for n in range(len(tokens)) if spell(tokens[:n]).endswith("Bre"))
 
@@ -277,22 +264,19 @@ def test_the_prompt_says_whether_the_reasoning_has_begun():
     assert read("qwen3", "so.</think>Yes.", prompt=f"{asked}<think>\nAnd ") == Reply("Yes.", "so.")
 
 
+def test_a_prefilled_answer_keeps_the_space_that_follows_it():
+    begun = {"role": "assistant", "content": "At", "prefix": True}
+    prompt = chat_of("gptoss").render_prompt([*ASKED, begun])
+
+    assert read("gptoss", " noon.<|return|>", prompt=prompt) == Reply(" noon.")
+
+
 PIECES = [
     *("<|start|>", "assistant", " to=", "functions.tide", "self", "<|channel|>", "analysis", "x"),
     *("<|message|>", "<|end|>", "<|call|>", "<think>", "</think>", "<tool_call>", "</tool_call>"),
     *("<function=f>", "[TOOL_CALLS]", "<|tool_call>", "<|channel>", "thought", "<channel|>", " "),
-    *(
-        "<｜tool▁call▁begin｜>",
-        "<function_calls>",
-        "<|plugin|>",
-        "\n",
-        "{",
-        "[",
-        '"',
-        "<",
-        "é",
-        JSON,
-    ),
+    *("<｜tool▁call▁begin｜>", "<function_calls>", "<|plugin|>", "\n", "{", "[", '"', "<", "é"),
+    JSON,
 ]
 
 

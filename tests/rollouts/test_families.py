@@ -49,7 +49,7 @@ def test_results_follow_the_sampled_calls_as_the_template_writes_them(name):
     chat, renderer, ends = chat_of(name), renderer_of(name), ends_of(name)
     assert renderer.check_calls() == []
     for size in (1,) if name in ONE_CALL_A_TURN else (1, 2):
-        turn, shown = calling(name, CALLS[:size]), renderer.replies(RESULTS[:size])
+        turn, shown = calling(CALLS[:size]), renderer.replies(RESULTS[:size])
         (whole,) = chat.encode([chat.render_prompt([*ASKED, turn, *shown], TOOLS)])
         tokens = written(name, turn)[1]
         # From the last call's name, which may be in a header that the prompt began.
@@ -93,6 +93,13 @@ def test_a_turn_is_closed_once_and_the_next_is_opened_once(name, end, role, star
     assert joining(name, end, [RESULTS[0] | {"role": role}]).startswith(start)
 
 
+def test_a_template_that_only_describes_a_known_form_gets_no_warning():
+    tokenizer = deepcopy(published.tokenizer("lfm2"))
+    tokenizer.chat_template = tokenizer.chat_template.replace("List of", "Use <tool_call> for")
+
+    assert TurnRenderer(Chat(tokenizer), []).check_calls() == []
+
+
 def test_no_result_is_lost_where_a_template_takes_one_call_a_turn():
     assert joining("llama3_1", "<|eot_id|>", RESULTS).count("ipython") == 2
 
@@ -123,7 +130,7 @@ def test_a_reward_gets_reasoning_in_think_tags(name):
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "inkling", "mistral_large_4"])
 def test_a_reward_gets_calls_in_tool_call_tags(name):
-    prompt, tokens = written(name, calling(name, [ToolCall("tide", {"text": "Brest"})]))
+    prompt, tokens = written(name, calling([ToolCall("tide", {"text": "Brest"})]))
 
     assert text_of(name, tokens, prompt) == CALL
 

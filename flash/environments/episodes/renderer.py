@@ -9,6 +9,7 @@ from typing import Any
 from flash.data.call_forms import EXAMPLE, NAME
 from flash.data.chat import Chat
 from flash.data.prompts import Message, message_text
+from flash.data.reply_parts import CALL_OPENING
 from flash.environments.episodes.session import EpisodeError
 from flash.environments.episodes.template_calls import (
     MARK,
@@ -59,6 +60,8 @@ class TurnRenderer:
                 f"that writes {EXAMPLE}."
             )
         if self._written or not self._shows_tools:
+            return []
+        if CALL_OPENING.search(self.render([QUESTION], [made_up_tool(MARK)])):
             return []
         return [
             "The model's chat template lists tools but writes no calls, so Flash cannot check "

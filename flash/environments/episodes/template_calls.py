@@ -1,9 +1,9 @@
 """Has a chat template write made-up tool calls, to learn how it writes them and what follows."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
+from flash.data.call_forms import ToolCall
 from flash.data.chat import Chat
 from flash.data.dialect import shared_length
 from flash.data.prompts import Message
@@ -42,30 +42,20 @@ def made_up_result(text: str, number: int = 0) -> Message:
 def write_calls(chat: Chat, replies: list[Message], most: int | None) -> WrittenCalls | None:
     """With a call for each of the first results. None if the template writes no such calls."""
     results = [reply for reply in replies if reply["role"] == "tool"][:most]
-    # DeepSeek's want the arguments as text, and some no content.
-    for content, arguments in (
-        ("", _ARGUMENTS),
-        ("", json.dumps(_ARGUMENTS)),
-        (None, json.dumps(_ARGUMENTS)),
-    ):
-        calls = [
-            {
-                "id": result["tool_call_id"],
-                "type": "function",
-                "function": {"name": result["name"], "arguments": arguments},
-            }
-            for result in results
-        ]
-        turn = {"role": "assistant", "content": content, "tool_calls": calls}
-        try:
-            whole = chat.render_prompt([QUESTION, turn, *replies])
-            answered = chat.render([QUESTION, {"role": "assistant", "content": MARK}])
-        except Exception:  # A template is a program, and may raise anything.
-            continue
-        if MARK in whole:
-            prompt = whole_tags(whole[: shared_length(whole, answered)])
-            return _read_back(left_open(prompt) + whole[len(prompt) :], results)
-    return None
+    calls = [
+        ToolCall(result["name"], _ARGUMENTS).as_message_part() | {"id": result["tool_call_id"]}
+        for result in results
+    ]
+    turn = {"role": "assistant", "content": "", "tool_calls": calls}
+    try:
+        whole = chat.render_prompt([QUESTION, turn, *replies])
+        answered = chat.render([QUESTION, {"role": "assistant", "content": MARK}])
+    except Exception:  # A template is a program, and may raise anything.
+        return None
+    if MARK not in whole:
+        return None
+    prompt = whole_tags(whole[: shared_length(whole, answered)])
+    return _read_back(left_open(prompt) + whole[len(prompt) :], results)
 
 
 def _read_back(text: str, results: list[Message]) -> WrittenCalls:

@@ -157,10 +157,10 @@ def chat(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
 ) -> None:
-    """Talk to an adapter, with training's system prompt and template."""
-    from flash.launch.trained import SERVING_KEYS
+    """Talk to an adapter, with training's system prompt, template and tools."""
+    from flash.launch.trained import CHAT_KEYS
 
-    trained = load_trained(words, SERVING_KEYS)
+    trained = load_trained(words, CHAT_KEYS)
     from flash.cli.chat import run_chat
 
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}

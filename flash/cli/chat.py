@@ -4,19 +4,22 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import groupby
 from typing import Any
 
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from flash.display.output import complain, console, growing, say, warn
+from flash.display.output import complain, console, errors, growing, say, warn
 from flash.display.progress import waiting
+from flash.environments.episodes.pool import EpisodePool
 from flash.errors import InputError
 from flash.launch.trained import Trained
 from flash.serving.conversation import Conversation
 from flash.serving.server import Options, serving
 from flash.serving.spec import BASE
+from flash.serving.tools import Tools, tool_pool
 
 ADAPTER = "adapter"
 
@@ -30,22 +33,36 @@ def run_chat(
     }
     is_live = not messages and sys.stdin.isatty()
     with ExitStack() as stack:
+        pool = stack.enter_context(tool_pool(trained))
         with waiting("reading the model") as observe:
             server = stack.enter_context(serving(trained, Options(key=key, name=ADAPTER), observe))
         names = (ADAPTER, BASE) if with_base else (ADAPTER,)
-        sides = [Conversation(server.url, key, name, sampling) for name in names]
+        sides, has_tools = [], pool and _has_tools(pool)
+        for name in names:
+            tools = Tools(pool, config, warn) if pool and has_tools else None
+            sides.append(Conversation(server.url, key, name, sampling, tools))
         if is_live:
             say(f"{trained.name}. /reset starts afresh, and /exit or Ctrl-D ends.", "bold")
             if config.data.system_prompt:
                 say(f"System prompt: {config.data.system_prompt}", "dim")
+            if tools:
+                say(f"Tools: {', '.join(one['function']['name'] for one in tools.schemas)}", "dim")
         for text in messages or _typed(is_live):
             if text == "/exit":
                 break
             if text == "/reset":
                 for side in sides:
-                    side.messages = []
+                    side.reset()
             else:
                 (_answer_or_go_on if is_live else _answer)(sides, text)
+
+
+def _has_tools(pool: EpisodePool) -> bool:
+    try:
+        return bool(pool.info.tools)
+    except InputError as error:
+        warn(f"The model is offered no tools, because the run's code did not load. {error}")
+        return False
 
 
 def _typed(is_live: bool) -> Iterator[str]:
@@ -79,14 +96,27 @@ def _answer(sides: list[Conversation], text: str) -> None:
         for side in sides:
             if len(sides) > 1:
                 say(f"{side.model}:", "bold")
-            shown = 0
-            for so_far in growing(side.reply(text)):
-                console.print(so_far[shown:], end="")
-                shown = len(so_far)
-            say()
+            _show(side, text)
     for side in sides:
         if side.was_cut_off:
             warn(f"The {side.model} model's answer was cut off. See --max-tokens.")
+        if side.ran_out_of_turns:
+            warn(f"The {side.model} model was still calling tools. See rollout.max_turns.")
+
+
+def _show(side: Conversation, text: str) -> None:
+    """Standard output gets the answer alone."""
+    kind = None
+    for kind, run in groupby(side.pieces(text), lambda piece: piece[0]):
+        where, style = (console, None) if kind == "answer" else (errors, "dim")
+        shown = ""
+        for so_far in growing(piece for _, piece in run):
+            where.print(so_far[len(shown) :], end="", style=style)
+            shown = so_far
+        if kind != "tools":
+            where.print()
+    if kind != "answer":
+        say()
 
 
 def _side_by_side(sides: list[Conversation], text: str) -> None:
@@ -98,5 +128,7 @@ def _side_by_side(sides: list[Conversation], text: str) -> None:
     columns.add_row(*cells)
     with Live(columns, console=console, refresh_per_second=10):
         for side, cell in zip(sides, cells, strict=True):
-            for so_far in growing(side.reply(text)):
-                cell.plain = so_far
+            for kind, run in groupby(side.pieces(text), lambda piece: piece[0]):
+                start = len(cell.append("\n" * bool(cell and cell.plain[-1] != "\n")))
+                for so_far in growing(piece for _, piece in run):
+                    cell.append(so_far[len(cell) - start :], None if kind == "answer" else "dim")

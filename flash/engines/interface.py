@@ -8,6 +8,9 @@ from typing import Protocol
 from flash.config.schema import RolloutConfig
 from flash.data.images import Image
 
+PROMPT_KEY = "flash.prompt"
+"""Where a served request's ASGI scope holds the tokens and pictures that Flash made of it."""
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -33,6 +33,7 @@ SERVING_KEYS = (
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
     *("rollout.stop", "worker", "engine"),
 )
+CHAT_KEYS = (*SERVING_KEYS, "environment", "tools", "rollout.max_turns")
 _OF_THE_TRAINING_MACHINE = ("worker", "engine", "verl_overrides")
 
 

@@ -1,20 +1,28 @@
-"""ASGI middleware in front of either server, so that both take the same key, names and defaults.
+"""ASGI middleware in front of either server, so that both give the same answers.
 
-vLLM's own key guards only some of its routes, and transformers' server has none, and loads any
-model that a request names. Here, a route is closed unless it is listed.
+It checks the key, completes a request, writes a chat's prompt, and reads the tokens that come back.
+vLLM's own key guards only some of its routes. Here, a route is closed unless it is listed.
 """
 
+import asyncio
 import json
 import os
 import secrets
 import time
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from flash.data.chat import Chat
+from flash.data.replies import ReplyReader
+from flash.engines.interface import PROMPT_KEY
+from flash.models.tokenizer import load_chat
 from flash.runs.events import Events
-from flash.serving.bodies import Refusal, completed
+from flash.serving.answers import Answers
+from flash.serving.bodies import Body, Refusal, completed
+from flash.serving.fields import FOR_THE_PROMPT, VLLM_RENDERS
+from flash.serving.prompts import Prompt, PromptWriter, check_size
 from flash.serving.spec import BASE, KEY_VARIABLE, READY, SPEC_VARIABLE, ServerSpec
 
 CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
@@ -23,10 +31,12 @@ ADDRESS_VARIABLE = "FLASH_SERVER_ADDRESS"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, chat: Chat | None = None) -> None:
         """vLLM passes middleware no arguments, so the rest comes from the environment."""
         self._app, self._spec = app, ServerSpec.load(os.environ[SPEC_VARIABLE])
         self._key, self._started = os.environ.get(KEY_VARIABLE, ""), int(time.time())
+        self._chat = chat or load_chat(self._spec.model_folder, self._spec.config)
+        self._writer, self._reader = PromptWriter(self._chat, self._spec), ReplyReader(self._chat)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -38,6 +48,8 @@ class Gate:
                 await self._route(Request(scope, receive), send)
             except Refusal as refusal:
                 await error_response(refusal)(scope, receive, send)
+            except ClientDisconnect:
+                pass
 
     async def _announce(self, message: Message, send: Send) -> None:
         await send(message)
@@ -53,8 +65,27 @@ class Gate:
             return await self._models()(request.scope, request.receive, send)
         if route not in (("POST", CHAT), ("POST", COMPLETIONS)):
             raise Refusal(f"There is no such route. Use {CHAT}, {COMPLETIONS} or {MODELS}.", 404)
-        body = completed(await _read(request), route[1] == CHAT, self._spec)
-        return await self._forward(request, json.dumps(body).encode(), send)
+        is_chat = route[1] == CHAT
+        # In a thread, so that a long prompt holds up no other request.
+        body, prompt = await asyncio.to_thread(self._prepare, await _read(request), is_chat)
+        if prompt is None:
+            return await self._forward(request, body, send)
+        answers = Answers(self._chat, self._reader if is_chat else None, prompt, body)
+        request.scope[PROMPT_KEY] = prompt.for_engine
+        rest = {key: value for key, value in body.items() if key not in FOR_THE_PROMPT}
+        rest |= {"messages": [], "return_token_ids": True}
+        return await self._forward(request, rest, answers.sending(send))
+
+    def _prepare(self, raw: bytes, is_chat: bool) -> tuple[Body, Prompt | None]:
+        """There is no prompt where vLLM writes its own."""
+        body = completed(raw, is_chat, self._spec)
+        check_size(body, self._spec)
+        steers_vllm = any(body.get(key, usual) != usual for key, usual in VLLM_RENDERS.items())
+        if self._spec.extra_words is not None and (
+            not is_chat or steers_vllm or self._spec.has_vllm_chat_flag
+        ):
+            return body, None
+        return body, self._writer.write(body) if is_chat else self._writer.plain(body["prompt"])
 
     def _check_key(self, authorization: str) -> None:
         scheme, _, key = authorization.partition(" ")
@@ -67,7 +98,8 @@ class Gate:
         models = [{"id": name, **facts} for name in (self._spec.name, BASE)]
         return JSONResponse({"object": "list", "data": models})
 
-    async def _forward(self, request: Request, body: bytes, send: Send) -> None:
+    async def _forward(self, request: Request, fields: Body, send: Send) -> None:
+        body = json.dumps(fields).encode()
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:
@@ -81,6 +113,7 @@ class Gate:
 
 def error_response(refusal: Refusal) -> Response:
     error = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.status}
+    error["param"] = refusal.field
     # Not JSONResponse, which fails on half a Unicode character.
     return Response(json.dumps({"error": error}), refusal.status, media_type="application/json")
 

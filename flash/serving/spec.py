@@ -15,6 +15,10 @@ SPEC_VARIABLE = "FLASH_SERVER_SPEC"
 KEY_VARIABLE = "FLASH_SERVER_KEY"
 READY = "serving at "
 """The phase that a server enters once it answers. Its address follows."""
+_VLLM_CHAT_FLAGS = (
+    *("--chat-template", "--default-chat-template-kwargs", "--trust-request-chat-template"),
+    *("--tool-call-parser", "--reasoning-parser"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class ServerSpec:
     directory: RunDirectory
     sampled_context: int = 0
     """The limit that the run sampled under, by which LongRoPE's frequencies were chosen."""
+
+    @property
+    def has_vllm_chat_flag(self) -> bool:
+        """Whether the user chose a template or a parser of vLLM's, in place of training's."""
+        words = (word.replace("_", "-") for word in self.extra_words or ())
+        return any(word.startswith(_VLLM_CHAT_FLAGS) for word in words)
 
     def save(self, path: Path) -> None:
         path.write_bytes(pickle.dumps(self))

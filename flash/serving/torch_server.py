@@ -1,29 +1,30 @@
-"""transformers' own server, with one copy of the weights behind both of its names."""
+"""The server without vLLM. It answers in tokens, as vLLM can, and leaves the text to the gate."""
 
+import asyncio
+import json
 import socket
+import threading
+import time
+import traceback
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from uuid import uuid4
 
-import torch
 import uvicorn
-from fastapi import HTTPException
-from jinja2 import TemplateError
-from peft.tuners.lora import LoraLayer
-from transformers import GenerationConfig
-from transformers.cli.serving.chat_completion import ChatCompletionHandler
-from transformers.cli.serving.completion import CompletionHandler
-from transformers.cli.serving.model_manager import ModelManager
-from transformers.cli.serving.server import build_server
-from transformers.cli.serving.utils import GenerationState, Modality
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from flash.engines.interface import PROMPT_KEY
 from flash.errors import first_line
-from flash.models.adapted import AdaptedModel, load_base
-from flash.models.longrope import fix_frequencies
 from flash.models.tokenizer import load_chat
-from flash.serving.bodies import Refusal
-from flash.serving.gate import Gate, error_response
-from flash.serving.spec import BASE, ServerSpec
+from flash.serving.bodies import Body, Refusal
+from flash.serving.gate import CHAT, Gate
+from flash.serving.spec import ServerSpec
+from flash.serving.torch_model import USUAL_REPLY_TOKENS, Abandoned, Generation, ServedModel
 
-USUAL_REPLY_TOKENS = 1024
+__all__ = ["USUAL_REPLY_TOKENS", "build_app", "serve"]
 
 
 def serve(spec: ServerSpec, listener: socket.socket) -> None:
@@ -32,120 +33,110 @@ def serve(spec: ServerSpec, listener: socket.socket) -> None:
 
 
 def build_app(spec: ServerSpec) -> Any:
-    models, state = _Models(spec), _OneQueue()
-    data = spec.config.data
-    for_images = {"processor_kwargs": data.image_processor_kwargs} if spec.has_vision else {}
-    chat = _ChatHandler(models, state, data.chat_template_kwargs | for_images)
-    app = build_server(models, chat, _CompletionHandler(models, state), None, None, state)
-    app.add_exception_handler(Refusal, lambda _, refusal: error_response(refusal))
-    return Gate(app)
-
-
-class _Variant:
-    """The model, with the adapter switched on or off whenever its turn comes."""
-
-    def __init__(self, model: AdaptedModel, is_adapted: bool) -> None:
-        self._model, self._is_adapted = model, is_adapted
-        self._layers = [one for one in model.module.modules() if isinstance(one, LoraLayer)]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model.module, name)
-
-    def generate(self, **arguments: Any) -> Any:
-        for layer in self._layers:
-            layer.enable_adapters(self._is_adapted)
-        if (seed := vars(arguments["generation_config"]).pop("seed", None)) is not None:
-            torch.manual_seed(seed)
-        with self._model.autocast():
-            return self._model.module.generate(**arguments)
-
-
-class _Models(ModelManager):
-    def __init__(self, spec: ServerSpec) -> None:
-        super().__init__()
-        config, engine = spec.config, spec.engine
-        dtype, device = getattr(torch, engine["dtype"]), torch.device(engine["device"])
-        base = load_base(spec.model_folder, dtype, config.trust_remote_code, device)
-        model = AdaptedModel(base, spec.adapter, config.train.seed, config.model)
-        fix_frequencies(model.language, spec.sampled_context)
-        base.eval()
-        padding = range(spec.vocab_size, base.get_output_embeddings().out_features)
-        base.generation_config = GenerationConfig(
-            do_sample=True,
-            top_k=config.rollout.top_k or 0,
-            eos_token_id=spec.end_tokens or None,
-            suppress_tokens=list(padding) or None,
-        )
-        self.context = spec.context
-        self._variants = {spec.name: _Variant(model, True), BASE: _Variant(model, False)}
-        self._modality = Modality.VLM if spec.has_vision else Modality.LLM
-        self._processor = _processor(spec)
-
-    def process_model_name(self, name: str) -> str:
-        return name
-
-    def get_model_modality(self, *_: Any, **__: Any) -> Any:
-        return self._modality
-
-    def load_model_and_processor(self, name: str) -> tuple[_Variant, Any]:
-        return self._variants[name], self._processor
-
-
-class _OneQueue(GenerationState):
-    def get_manager(self, *_: Any, **__: Any) -> Any:
-        return super().get_manager(BASE)
-
-
-class _Checked:
-    """What both handlers lack: a limit at the model's context, and errors that say why."""
-
-    model_manager: _Models
-
-    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
-        try:
-            return await super().handle_request(body, request_id)  # type: ignore[misc]
-        except HTTPException as error:
-            raise Refusal(str(error.detail)) from None
-        except (TemplateError, ValueError, TypeError, KeyError, OSError) as error:
-            raise Refusal(f"The request cannot be put to the model: {first_line(error)}") from None
-
-    def _build_generation_config(self, body: dict[str, Any], *arguments: Any, **named: Any) -> Any:
-        # The handler would seed at once, while earlier requests still draw numbers.
-        seed = body.pop("seed", None)
-        config = super()._build_generation_config(body, *arguments, **named)  # type: ignore[misc]
-        config.max_new_tokens = int(body.get("max_tokens", USUAL_REPLY_TOKENS))
-        config.seed = None if seed is None else int(seed)
-        return config
-
-    def _streaming(self, *arguments: Any, **named: Any) -> Any:
-        self._fit(*arguments[4:6])
-        return super()._streaming(*arguments, **named)  # type: ignore[misc]
-
-    async def _non_streaming(self, *arguments: Any, **named: Any) -> Any:
-        self._fit(*arguments[4:6])
-        return await super()._non_streaming(*arguments, **named)  # type: ignore[misc]
-
-    def _fit(self, inputs: Any, config: Any) -> None:
-        length, context = inputs["input_ids"].shape[-1], self.model_manager.context
-        if not length:
-            raise Refusal("The prompt is empty.")
-        if context and length >= context:
-            raise Refusal(f"The prompt has {length:,} tokens, and the context is {context:,}.")
-        if context:
-            config.max_new_tokens = min(config.max_new_tokens, context - length)
-
-
-class _ChatHandler(_Checked, ChatCompletionHandler):
-    pass
-
-
-class _CompletionHandler(_Checked, CompletionHandler):
-    pass
-
-
-def _processor(spec: ServerSpec) -> Any:
     chat = load_chat(spec.model_folder, spec.config)
-    if chat.processor:
-        return chat.processor.loaded
-    chat.tokenizer.chat_template = spec.template or chat.tokenizer.chat_template
-    return chat.tokenizer
+    return Gate(_App(ServedModel(spec, chat)), chat)
+
+
+class _App:
+    def __init__(self, model: ServedModel) -> None:
+        self._model, self._thread = model, ThreadPoolExecutor(1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+        elif scope["path"] == "/health":
+            await JSONResponse({"status": "ok"})(scope, receive, send)
+        else:
+            request, gone = Request(scope, receive), threading.Event()
+            body = await request.json()
+            # After the body, the only message is that the client has gone.
+            watching = asyncio.ensure_future(receive())
+            watching.add_done_callback(lambda _: gone.set())
+            try:
+                generation = await asyncio.to_thread(self._model.prepare, scope[PROMPT_KEY], body)
+                response = await self._respond(_Shapes(request, body, generation), generation, gone)
+                await response(scope, receive, send)
+            except Abandoned:
+                pass
+            finally:
+                watching.cancel()
+
+    async def _respond(
+        self, shapes: "_Shapes", generation: Generation, gone: threading.Event
+    ) -> Response:
+        headers = {"x-request-id": shapes.name}
+        if shapes.is_streamed:
+            events = self._events(shapes, generation, gone)
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        sampling = self._thread.submit(self._model.generate, generation, gone)
+        try:
+            tokens, reason = await asyncio.wrap_future(sampling)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise _failure(error) from None
+        return JSONResponse(shapes.of(tokens, reason) | shapes.usage(tokens), headers=headers)
+
+    async def _events(
+        self, shapes: "_Shapes", generation: Generation, gone: threading.Event
+    ) -> AsyncIterator[str]:
+        loop, tokens = asyncio.get_running_loop(), asyncio.Queue[int | None]()
+
+        def report(token: int | None) -> None:
+            loop.call_soon_threadsafe(tokens.put_nowait, token)
+
+        sampling = self._thread.submit(self._model.generate, generation, gone, report)
+        sampling.add_done_callback(lambda _: report(None))
+        yield _event(shapes.of([], None))
+        while (token := await tokens.get()) is not None:
+            yield _event(shapes.of([token], None))
+        try:
+            sampled, reason = sampling.result()
+        except Abandoned:
+            return
+        except (RuntimeError, ValueError, TypeError) as error:
+            yield _event({"error": {"message": str(_failure(error))}})
+            return
+        last, usage = shapes.of([], reason), shapes.usage(sampled)
+        for chunk in (last, last | usage | {"choices": []}) if shapes.has_usage else [last | usage]:
+            yield _event(chunk)
+        yield "data: [DONE]\n\n"
+
+
+class _Shapes:
+    """OpenAI's responses and chunks, with tokens for their text."""
+
+    def __init__(self, request: Request, body: Body, generation: Generation) -> None:
+        self.name = request.headers.get("x-request-id") or uuid4().hex
+        self.is_streamed = body.get("stream", False)
+        self.has_usage = body.get("stream_options", {}).get("include_usage")
+        self._is_chat, self._prompt_tokens = request.scope["path"] == CHAT, generation.prompt_tokens
+        kind = (
+            "chat.completion" + ".chunk" * self.is_streamed if self._is_chat else "text_completion"
+        )
+        self._head = {"id": self.name, "object": kind, "created": int(time.time())}
+        self._head["model"] = body["model"]
+
+    def of(self, tokens: list[int], finish_reason: str | None) -> Body:
+        choice: Body = {"index": 0, "token_ids": tokens, "finish_reason": finish_reason}
+        if self._is_chat and self.is_streamed:
+            choice["delta"] = (
+                {} if tokens or finish_reason else {"role": "assistant", "content": ""}
+            )
+        elif self._is_chat:
+            choice["message"] = {"role": "assistant"}
+        return self._head | {"choices": [choice]}
+
+    def usage(self, tokens: list[int]) -> Body:
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": len(tokens)}
+        return {"usage": counts | {"total_tokens": sum(counts.values())}}
+
+
+def _event(chunk: Body) -> str:
+    return f"data: {json.dumps(chunk)}\n\n"
+
+
+def _failure(error: Exception) -> Refusal:
+    """A RuntimeError is the machine's, such as a lack of memory. Others come of a setting."""
+    traceback.print_exception(error)
+    status = 500 if isinstance(error, RuntimeError) else 400
+    return Refusal(f"The model could not answer: {first_line(error)}", status)

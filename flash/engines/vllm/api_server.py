@@ -23,6 +23,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         is_exit = isinstance(refusal, SystemExit)
         cause = (refusal.__context__ or "one is unknown") if is_exit else first_line(refusal)
         raise InputError(f"vLLM refused its arguments: {cause}. Check --vllm.") from None
+    args.middleware = [f"{__package__}.given_prompts.GivenPrompts", *args.middleware]
     return args
 
 

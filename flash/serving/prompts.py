@@ -1,0 +1,166 @@
+"""Writes a chat request's prompt as training would, for either server."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from flash.data.chat import Chat
+from flash.data.image_files import BrokenImage, decode
+from flash.data.image_sources import resolve
+from flash.data.prompts import Message
+from flash.environments.episodes.renderer import TurnRenderer
+from flash.errors import first_line
+from flash.serving.bodies import Body, Refusal, refuse
+from flash.serving.history import History, calling
+from flash.serving.spec import ServerSpec
+
+CHARACTERS_PER_TOKEN = 16
+"""Several times what any language takes. Longer text is refused without being tokenised."""
+UNKNOWN_CONTEXT = 1 << 17
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int] = field(default_factory=list)
+    """With one placeholder for each picture."""
+    opening: list[int] = field(default_factory=list)
+    """The start of the call that `tool_choice` demands, which is written for the model."""
+    tools: list[Any] = field(default_factory=list)
+    text: str = ""
+    pictures: list[Any] = field(default_factory=list)
+
+    @property
+    def for_engine(self) -> dict[str, Any]:
+        """In the shape that vLLM takes."""
+        images = {"multi_modal_data": {"image": self.pictures}} if self.pictures else {}
+        return {"prompt": self.text, "prompt_token_ids": self.tokens + self.opening} | images
+
+
+def check_size(body: Body, spec: ServerSpec) -> None:
+    key, limit = "prompt", (spec.context or UNKNOWN_CONTEXT) * CHARACTERS_PER_TOKEN
+    size = len(prompt) if isinstance(prompt := body.get(key), str) else 0
+    if "messages" in body:
+        key, size = "messages", _characters([body["messages"], body.get("tools")])
+    if size > limit and "truncate_prompt_tokens" not in body:
+        raise refuse(
+            key,
+            f"has {size:,} characters, and the limit is {limit:,}: {CHARACTERS_PER_TOKEN} for "
+            f"each token, where the context is {limit // CHARACTERS_PER_TOKEN:,}. Shorten it.",
+        )
+
+
+def _characters(value: Any) -> int:
+    size, unread = 0, [value]
+    while unread:
+        value = unread.pop()
+        if isinstance(value, dict) and value.get("type") != "image_url":
+            size += sum(map(len, value))
+            unread += value.values()
+        elif isinstance(value, list):
+            unread += value
+        else:
+            size += len(value) if isinstance(value, str) else 1
+    return size
+
+
+class PromptWriter:
+    def __init__(self, chat: Chat, spec: ServerSpec) -> None:
+        self._chat, self._spec = chat, spec
+        self._renderer = TurnRenderer(chat, spec.end_tokens)
+        self._history = History(chat, self._renderer)
+
+    def write(self, body: Body) -> Prompt:
+        chat, (tools, must_call) = self._chat_for(body), _offered(body)
+        turns, pictures = self._history.turns(body["messages"]), _pictures(body["messages"])
+        try:
+            turns, shown = self._renderer.prompt(turns, tools)
+            text = chat.render_prompt(turns, shown)
+            (tokens,) = chat.encode([text])
+            opening: list[int] = []
+            if must_call:
+                start = self._up_to_a_call(chat, turns, shown, tools)
+                tokens = _shared_start([tokens, start])
+                text, opening = chat.tokenizer.decode(start), start[len(tokens) :]
+        except Exception as error:  # So can the tokenizer, at half a Unicode character.
+            raise refuse("messages", f"cannot be put to the model: {first_line(error)}") from None
+        if must_call and not opening:
+            raise refuse("tool_choice", "cannot force a call with this model. Use 'auto'.")
+        if chat.processor and pictures and text.count(chat.processor.placeholder) != len(pictures):
+            why = f"does not have {chat.processor.placeholder} once for each image, when rendered."
+            raise refuse("messages", why)
+        return Prompt(tokens, opening, tools, text, pictures)
+
+    def plain(self, text: str) -> Prompt:
+        """For /v1/completions, where no template writes the special tokens."""
+        try:
+            return Prompt(self._chat.tokenizer(text, verbose=False)["input_ids"])
+        except (TypeError, UnicodeError):
+            raise refuse("prompt", "is not valid text.") from None
+
+    def _chat_for(self, body: Body) -> Chat:
+        chat, settings = self._chat, dict(body.get("chat_template_kwargs", {}))
+        if "chat_template" in settings:
+            raise refuse("chat_template_kwargs", "cannot replace the template. Leave that out.")
+        if effort := body.get("reasoning_effort"):
+            meant = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            template = str(chat.tokenizer.chat_template)
+            if not (read := {key: value for key, value in meant.items() if key in template}):
+                raise refuse("reasoning_effort", "means nothing to this model. Leave it out.")
+            settings = read | settings
+        if not settings:
+            return chat
+        settings = self._spec.config.data.chat_template_kwargs | settings
+        return Chat(chat.tokenizer, settings, chat.processor, chat.reference)
+
+    def _up_to_a_call(
+        self, chat: Chat, turns: list[Message], shown: list[Any] | None, tools: list[Any]
+    ) -> list[int]:
+        """The tokens that the conversation has, whichever of the tools is called, and however."""
+        names = sorted(tool["function"]["name"] for tool in tools)
+        arguments: list[dict[str, Any]] = [{}, {"a": 1}]
+        calls = [calling((name, some)) for name in (names[0], names[-1]) for some in arguments]
+        render = chat.render if chat.has_template else chat.render_prompt
+        texts = [render([*turns, self._history.with_calls_shown(call)], shown) for call in calls]
+        return _shared_start(chat.encode(texts))
+
+
+def _offered(body: Body) -> tuple[list[Any], bool]:
+    """The tools to show the model, and whether it has to call one."""
+    tools = [_as_trained(tool["function"]) for tool in body.get("tools", ())]
+    match body.get("tool_choice", "auto"):
+        case "none":
+            return [], False
+        case {"allowed_tools": {"mode": mode, "tools": chosen}}:
+            pass
+        case {"function": _} as one:
+            mode, chosen = "required", [one]
+        case mode:
+            chosen = tools
+    names = {tool["function"]["name"] for tool in chosen}
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise refuse("tool_choice", f"names '{min(unknown):.80}', which is not among 'tools'.")
+    if mode == "required" and not names:
+        raise refuse("tool_choice", "demands a call, but there are no 'tools'.")
+    return [tool for tool in tools if tool["function"]["name"] in names], mode == "required"
+
+
+def _as_trained(function: Body) -> Body:
+    """OpenAI lets two of these be left out, and many templates do not."""
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    described = {"name": function["name"], "description": function.get("description") or ""}
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def _pictures(messages: list[Body]) -> list[Any]:
+    parts = (p for m in messages if isinstance(m.get("content"), list) for p in m["content"])
+    try:
+        urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+        return [decode(bytes(resolve(url, None))) for url in urls]
+    except BrokenImage as error:
+        cause = str(error).rpartition(". ")[0] or error  # Its advice is for a file of rows.
+        raise Refusal(f"An image in 'messages' {cause}.", field="messages") from None
+
+
+def _shared_start(sequences: list[list[int]]) -> list[int]:
+    columns = zip(*sequences, strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]

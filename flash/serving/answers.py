@@ -77,8 +77,8 @@ class Answers:
         return response
 
     def _fill(self, choice: Body) -> None:
-        self._tokens[choice["index"]] += choice.get("token_ids") or []
-        news = self._news(choice["index"], choice.get("finish_reason"))
+        tokens = choice.get("token_ids") or []
+        news = self._news(choice["index"], tokens, choice.get("finish_reason"))
         if self._reader is None:
             choice["text"] = news.content
             return
@@ -99,9 +99,10 @@ class Answers:
             call["index"] = index
         choice["delta"] = (choice["delta"] if choice["delta"].get("role") else {}) | fields
 
-    def _news(self, index: int, finish_reason: str | None) -> Reply:
+    def _news(self, index: int, new: list[int], finish_reason: str | None) -> Reply:
         """What the choice's tokens say beyond what was sent."""
         tokens, sent = self._tokens[index], self._sent[index]
+        tokens += new
         # Each reading starts from the first token, so a long answer is read less often.
         length = len(tokens) - self._held
         if finish_reason:
@@ -109,7 +110,7 @@ class Answers:
         elif length > self._last_read[index] * 1.01:
             reply, self._last_read[index] = self._read(tokens[:length], True), length
         else:
-            return Reply("")
+            return Reply("", "")
         content, reasoning = sent.content, sent.reasoning or ""
         news = Reply(reply.content[len(content) :], (reply.reasoning or "")[len(reasoning) :])
         self._sent[index] = Reply(content + news.content, reasoning + (news.reasoning or ""))

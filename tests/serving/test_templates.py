@@ -1,0 +1,81 @@
+"""A served conversation with tools, under each published chat template."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flash.config.schema import RunConfig
+from flash.data.chat import Chat
+from flash.data.replies import ReplyReader
+from flash.serving.answers import Answers
+from flash.serving.prompts import Prompt, PromptWriter
+from tests import published_templates as published
+from tests import tiny
+from tests.serving.both_servers import QUESTION, call, tool
+
+
+def writer_for(chat, end_tokens):
+    config = RunConfig(model="m", data={"train": "t"})
+    return PromptWriter(chat, SimpleNamespace(config=config, end_tokens=end_tokens))
+
+
+def called(*ports):
+    calls = [
+        {"id": f"call_{port}", "function": {"name": "tide", "arguments": json.dumps({"port": port})}}
+        for port in ports
+    ]
+    results = [{"role": "tool", "tool_call_id": one["id"], "content": f"{n}7 m"} for n, one in enumerate(calls)]
+    return [*QUESTION, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+
+
+@published.needs_templates
+@pytest.mark.parametrize("name", published.NAMES)
+def test_the_model_sees_the_tools_each_call_and_each_result(name):
+    chat = published.chat(name)
+    writer, body = writer_for(chat, published.end_ids(name)), {"tools": [tool("tide")]}
+
+    text = writer.write(body | {"messages": called("Brest", "Cork")}).text
+    forced = writer.write(body | {"messages": QUESTION, "tool_choice": "required"})
+
+    assert [text.count(word) for word in ("Tides.", "Brest", "Cork", "07 m", "17 m")] == [1] * 5
+    assert '\\"port' not in text and "None" not in text
+    assert "tide" in chat.tokenizer.decode(forced.opening)
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    merges = [("a", "b"), ("ab", "c"), ("c", "a"), ("Ġ", "a")]
+    return Chat(tiny.save_tokenizer(tmp_path_factory.mktemp("merged"), merges=merges))
+
+
+PIECES = ["a", "b", "c", " ", "\n", "é", "<", "<think>", "</think>", call("tide", "a")]
+
+
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
+    st.lists(st.text("abc \né", min_size=1, max_size=3), max_size=2),
+    st.booleans(),
+)
+def test_a_stream_adds_up_to_the_whole_answer(chat, text, stop, keeps_stop):
+    (tokens,) = chat.encode([text])
+    tokens = tokens[: chat.cut_at_stop(tokens, stop)[0]]
+    body = {"stop": stop, "stop_token_ids": [], "include_stop_str_in_output": keeps_stop}
+    prompt = Prompt(chat.encode(["Hi"])[0], tools=[tool("tide")])
+
+    def joined(reader, *chunks):
+        answers = Answers(chat, reader, prompt, body)
+        news = [answers._news(0, one, None) for one in chunks] + [answers._news(0, [], "stop")]
+        reasoning = "".join(one.reasoning for one in news)
+        return "".join(one.content for one in news), reasoning, news[-1].calls
+
+    def whole(reader):
+        reply = Answers(chat, reader, prompt, body)._news(0, tokens, "stop")
+        return reply.content, reply.reasoning, reply.calls
+
+    for reader in (ReplyReader(chat), None):
+        assert joined(reader, *([token] for token in tokens)) == whole(reader)
+    ends = [(text.index(one) + len(one), text.index(one)) for one in stop if one in text]
+    assert whole(None)[0] == text[: min(ends)[not keeps_stop] if ends else None]

@@ -22,18 +22,12 @@ UNKNOWN_CONTEXT = 1 << 17
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int] = field(default_factory=list)
-    """With one placeholder for each picture."""
+    """Up to the model's turn, with one placeholder for each picture."""
     opening: list[int] = field(default_factory=list)
     """The start of the call that `tool_choice` demands, which is written for the model."""
     tools: list[Any] = field(default_factory=list)
-    text: str = ""
-    pictures: list[Any] = field(default_factory=list)
-
-    @property
-    def for_engine(self) -> dict[str, Any]:
-        """In the shape that vLLM takes."""
-        images = {"multi_modal_data": {"image": self.pictures}} if self.pictures else {}
-        return {"prompt": self.text, "prompt_token_ids": self.tokens + self.opening} | images
+    for_engine: dict[str, Any] = field(default_factory=dict)
+    """All that the model reads, in the shape that vLLM takes."""
 
 
 def check_size(body: Body, spec: ServerSpec) -> None:
@@ -76,26 +70,26 @@ class PromptWriter:
             turns, shown = self._renderer.prompt(turns, tools)
             text = chat.render_prompt(turns, shown)
             (tokens,) = chat.encode([text])
-            opening: list[int] = []
-            if must_call:
-                start = self._up_to_a_call(chat, turns, shown, tools)
-                tokens = _shared_start([tokens, start])
-                text, opening = chat.tokenizer.decode(start), start[len(tokens) :]
+            whole = self._up_to_a_call(chat, turns, shown, tools) if must_call else tokens
         except Exception as error:  # So can the tokenizer, at half a Unicode character.
             raise refuse("messages", f"cannot be put to the model: {first_line(error)}") from None
+        opening = whole[len(_shared_start([tokens, whole])) :]
         if must_call and not opening:
             raise refuse("tool_choice", "cannot force a call with this model. Use 'auto'.")
         if chat.processor and pictures and text.count(chat.processor.placeholder) != len(pictures):
             why = f"does not have {chat.processor.placeholder} once for each image, when rendered."
             raise refuse("messages", why)
-        return Prompt(tokens, opening, tools, text, pictures)
+        text = chat.tokenizer.decode(whole) if must_call else text
+        images = {"multi_modal_data": {"image": pictures}} if pictures else {}
+        return Prompt(tokens, opening, tools, {"prompt": text, "prompt_token_ids": whole} | images)
 
     def plain(self, text: str) -> Prompt:
         """For /v1/completions, where no template writes the special tokens."""
         try:
-            return Prompt(self._chat.tokenizer(text, verbose=False)["input_ids"])
+            tokens = self._chat.tokenizer(text, verbose=False)["input_ids"]
         except (TypeError, UnicodeError):
             raise refuse("prompt", "is not valid text.") from None
+        return Prompt(tokens, for_engine={"prompt_token_ids": tokens})
 
     def _chat_for(self, body: Body) -> Chat:
         chat, settings = self._chat, dict(body.get("chat_template_kwargs", {}))

@@ -1,6 +1,7 @@
 """A served conversation with tools, under each published chat template."""
 
 import json
+from itertools import takewhile
 from types import SimpleNamespace
 
 import pytest
@@ -24,25 +25,37 @@ def writer_for(chat, end_tokens):
 
 def called(*ports):
     calls = [
-        {"id": f"call_{port}", "function": {"name": "tide", "arguments": json.dumps({"port": port})}}
+        {
+            "id": f"call_{port}",
+            "function": {"name": "tide", "arguments": json.dumps({"port": port})},
+        }
         for port in ports
     ]
-    results = [{"role": "tool", "tool_call_id": one["id"], "content": f"{n}7 m"} for n, one in enumerate(calls)]
+    results = [
+        {"role": "tool", "tool_call_id": one["id"], "content": f"{n}7 m"}
+        for n, one in enumerate(calls)
+    ]
     return [*QUESTION, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
 
 
 @published.needs_templates
 @pytest.mark.parametrize("name", published.NAMES)
 def test_the_model_sees_the_tools_each_call_and_each_result(name):
-    chat = published.chat(name)
-    writer, body = writer_for(chat, published.end_ids(name)), {"tools": [tool("tide")]}
+    chat, ends = published.chat(name), published.end_ids(name)
+    writer, body = writer_for(chat, ends), {"tools": [tool("tide")]}
 
-    text = writer.write(body | {"messages": called("Brest", "Cork")}).text
+    text = writer.write(body | {"messages": called("Brest", "Cork")}).for_engine["prompt"]
     forced = writer.write(body | {"messages": QUESTION, "tool_choice": "required"})
+    whole = writer.write(body | {"messages": called("Brest")}).for_engine["prompt_token_ids"]
 
     assert [text.count(word) for word in ("Tides.", "Brest", "Cork", "07 m", "17 m")] == [1] * 5
     assert '\\"port' not in text and "None" not in text
-    assert "tide" in chat.tokenizer.decode(forced.opening)
+    # A model that finishes the demanded call as the template would has made just that call.
+    begun = forced.for_engine["prompt_token_ids"]
+    rest = takewhile(lambda token: token not in ends, whole[len(begun) :])
+    reply = ReplyReader(chat).read([*forced.opening, *rest], forced.tools, forced.tokens)
+    assert whole[: len(begun)] == begun and not (reply.content or reply.reasoning)
+    assert [(one.name, one.arguments) for one in reply.calls] == [("tide", {"port": "Brest"})]
 
 
 @pytest.fixture(scope="module")

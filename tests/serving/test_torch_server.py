@@ -38,7 +38,9 @@ def script(spec, monkeypatch):
 
     def scripted(model, generation, *rest):
         tokens = script.answer(generation.inputs["input_ids"][0])
-        certain = lambda logits, *_: logits.index_fill(1, logits.new_tensor(next(tokens)).long(), 1e4)  # noqa: E731
+        certain = lambda logits, *_: logits.index_fill(
+            1, logits.new_tensor(next(tokens)).long(), 1e4
+        )  # noqa: E731
         monkeypatch.setattr(torch_model, "_adjusted", certain)
         return generate(model, generation, *rest)
 
@@ -57,7 +59,9 @@ def test_settings_that_leave_one_choice_are_greedy(client):
         assert sampled(client, **options) == greedy
     for extra in ({"top_k": 1}, {"min_p": 1}, {"generation_config": '{"do_sample": false}'}):
         assert sampled(client, extra, temperature=1) == greedy
-    assert sampled(client, temperature=1, seed=-1) == sampled(client, temperature=1, seed=-1) != greedy
+    assert (
+        sampled(client, temperature=1, seed=-1) == sampled(client, temperature=1, seed=-1) != greedy
+    )
 
 
 def test_the_bias_and_the_penalties_are_openais(client):
@@ -72,7 +76,9 @@ def test_the_bias_and_the_penalties_are_openais(client):
 
 
 def test_every_field_of_openais_is_read_refused_or_without_effect():
-    chat, text = (kind.CompletionCreateParamsStreaming.__annotations__ for kind in (chatting, plain))
+    chat, text = (
+        kind.CompletionCreateParamsStreaming.__annotations__ for kind in (chatting, plain)
+    )
     placed = {*fields.KINDS, *fields.NO_EFFECT, *fields.UNSUPPORTED, *fields.NEEDS_VLLM}
     assert {*chat, *text} - placed == {"model", "messages", "prompt"}
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, NonNegativeInt, TypeAdapter
 from typing_extensions import TypedDict
 
 
@@ -39,7 +39,7 @@ def _number(low: float, high: float, kind: type = float) -> tuple[Any, str]:
 
 
 _FLAG = (bool, "true or false")
-_KINDS = {
+_KINDS: dict[str, tuple[Any, str]] = {
     "temperature": _number(0, 100),
     "top_p": _number(0, 1),
     "top_k": _number(-1, 1 << 31, int),
@@ -51,18 +51,18 @@ _KINDS = {
     "presence_penalty": _number(-2, 2),
     "seed": _number(-(1 << 63), (1 << 63) - 1, int),
     "logit_bias": (
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], _number(-100, 100)[0]],
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
         "an object that gives token ids a number from -100 to 100",
     ),
     "stop": (str | list[str], "a string or a list of strings"),
-    "stop_token_ids": (list[_number(0, 1 << 31, int)[0]], "a list of token ids"),  # type: ignore[index]
+    "stop_token_ids": (list[NonNegativeInt], "a list of token ids"),
     "stream": _FLAG,
     "stream_options": (_StreamOptions, "an object, where 'include_usage' is true or false"),
     "include_stop_str_in_output": _FLAG,
     "include_reasoning": _FLAG,
     "return_token_ids": _FLAG,
 }
-_CHAT_KINDS = {
+_CHAT_KINDS: dict[str, tuple[Any, str]] = {
     "tools": (list[_Tool], 'a list of {"type": "function", "function": {"name": ...}}'),
     "tool_choice": (
         Literal["none", "auto", "required"] | _Tool | _Allowed,

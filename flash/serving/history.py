@@ -115,7 +115,7 @@ def _usable_id(given: Any) -> str:
 
 
 def _arguments_as_text(turn: Message) -> Message:
-    """DeepSeek's templates join them to other text, and some look for calls only without content."""
+    """DeepSeek's templates join them to text, and some look for calls only without content."""
     calls = []
     for call in turn["tool_calls"]:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False)

@@ -97,8 +97,9 @@ class _App:
             yield _event({"error": {"message": str(_failure(error))}})
             return
         last, usage = shapes.of([], reason), shapes.usage(sampled)
-        for chunk in (last, last | usage | {"choices": []}) if shapes.has_usage else [last | usage]:
-            yield _event(chunk)
+        yield _event(last if shapes.has_usage else last | usage)
+        if shapes.has_usage:
+            yield _event(last | usage | {"choices": []})
         yield "data: [DONE]\n\n"
 
 

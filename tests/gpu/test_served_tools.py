@@ -1,4 +1,4 @@
-"""A small model is trained with tools, and its served adapter answers OpenAI's client with a call."""
+"""A small model is trained with tools, and its served adapter calls one for OpenAI's client."""
 
 import json
 
@@ -22,7 +22,7 @@ def shop(bench):
     flash("init", "--template", "tools", folder)
     settings = (f"model={bench.small_model}", SHARE)
     flash("train", "sft", folder / "sft.yaml", *settings, "worker.backend=embedded")
-    short = ("train.steps=2", "data.eval=null", "train.eval_every=null", f"output={folder / 'run'}")
+    short = ("train.steps=2", "data.eval=null", f"output={folder / 'run'}")
     flash("train", "grpo", folder / "flash.yaml", *settings, "worker.backend=verl", *short)
     return folder
 

@@ -174,11 +174,11 @@ def test_sampling_ends_when_the_client_has_gone(client, script, stream):
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(client):
     huge = "tide " * 1_000_000
-    with pytest.raises(openai.BadRequestError, match="'messages' has 5,000,.* limit is 16,384"):
+    with pytest.raises(openai.BadRequestError, match=r"'messages' has 5,000,.* limit is 16,384"):
         ask(client, messages=[{"role": "user", "content": huge}])
     with pytest.raises(openai.BadRequestError, match="'prompt' has 5,000,000 characters"):
         client.completions.create(model="adapter", prompt=huge)
-    with pytest.raises(openai.BadRequestError, match="1,?024"):
+    with pytest.raises(openai.BadRequestError, match=r"1,?024"):
         ask(client, messages=[{"role": "user", "content": huge[:2000]}])
 
 

@@ -46,7 +46,8 @@ def test_the_model_sees_the_tools_each_call_and_each_result(name):
 
     text = writer.write(body | {"messages": called("Brest", "Cork")}).for_engine["prompt"]
     forced = writer.write(body | {"messages": QUESTION, "tool_choice": "required"})
-    whole = writer.write(body | {"messages": called("Brest")}).for_engine["prompt_token_ids"]
+    turns = writer._history.turns(called("Brest")[:2])
+    (whole,) = chat.encode([chat.render(*writer._renderer.prompt(turns, forced.tools))])
 
     assert [text.count(word) for word in ("Tides.", "Brest", "Cork", "07 m", "17 m")] == [1] * 5
     assert '\\"port' not in text and "None" not in text

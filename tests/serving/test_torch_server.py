@@ -38,9 +38,11 @@ def script(spec, monkeypatch):
 
     def scripted(model, generation, *rest):
         tokens = script.answer(generation.inputs["input_ids"][0])
-        certain = lambda logits, *_: logits.index_fill(
-            1, logits.new_tensor(next(tokens)).long(), 1e4
-        )  # noqa: E731
+
+        def certain(logits, *_):
+            logits[:, next(tokens)] = 1e4
+            return logits
+
         monkeypatch.setattr(torch_model, "_adjusted", certain)
         return generate(model, generation, *rest)
 

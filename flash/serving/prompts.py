@@ -110,9 +110,9 @@ class PromptWriter:
         self, chat: Chat, turns: list[Message], shown: list[Any] | None, tools: list[Any]
     ) -> list[int]:
         """The tokens that the conversation has, whichever of the tools is called, and however."""
-        names = sorted(tool["function"]["name"] for tool in tools)
-        arguments: list[dict[str, Any]] = [{}, {"a": 1}]
-        calls = [calling((name, some)) for name in (names[0], names[-1]) for some in arguments]
+        functions = sorted((tool["function"] for tool in tools), key=lambda one: one["name"])
+        ends = (functions[0], functions[-1])
+        calls = [calling((one["name"], some)) for one in ends for some in _unlike_arguments(one)]
         render = chat.render if chat.has_template else chat.render_prompt
         texts = [render([*turns, self._history.with_calls_shown(call)], shown) for call in calls]
         return _shared_start(chat.encode(texts))
@@ -136,6 +136,15 @@ def _offered(body: Body) -> tuple[list[Any], bool]:
     if mode == "required" and not names:
         raise refuse("tool_choice", "demands a call, but there are no 'tools'.")
     return [tool for tool in tools if tool["function"]["name"] in names], mode == "required"
+
+
+def _unlike_arguments(function: Body) -> list[Body]:
+    """Two sets, which share only the name of a first argument that is required."""
+    match function["parameters"]:
+        case {"properties": dict(properties), "required": list(required)}:
+            if (first := next(iter(properties), None)) in required:
+                return [{first: 1}, {first: "a"}]
+    return [{}, {"a": 1}]
 
 
 def _as_trained(function: Body) -> Body:

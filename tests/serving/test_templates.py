@@ -45,6 +45,7 @@ def test_the_model_sees_the_tools_each_call_and_each_result(name):
     writer, body = writer_for(chat, ends), {"tools": [tool("tide")]}
 
     text = writer.write(body | {"messages": called("Brest", "Cork")}).for_engine["prompt"]
+    body["tools"][0]["function"]["parameters"]["required"] = ["port"]
     forced = writer.write(body | {"messages": QUESTION, "tool_choice": "required"})
     turns = writer._history.turns(called("Brest")[:2])
     (whole,) = chat.encode([chat.render(*writer._renderer.prompt(turns, forced.tools))])

@@ -32,7 +32,7 @@ def completed(raw: bytes, is_chat: bool, spec: ServerSpec) -> Body:
         raise Refusal("The body should be a JSON object.")
     rollout = spec.config.rollout
     body: Body = {"model": spec.name, "temperature": rollout.temperature, "top_p": rollout.top_p}
-    body |= {"top_k": rollout.top_k or 0}
+    body |= {"top_k": rollout.top_k or 0} | ({"min_p": rollout.min_p} if rollout.min_p else {})
     body |= {
         key: _checked(key, value)
         for key, value in given.items()

@@ -51,7 +51,9 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "presence_penalty": _number(-2, 2),
     "seed": _number(-(1 << 63), (1 << 63) - 1, int),
     "logit_bias": (
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+        dict[
+            Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+        ],
         "an object that gives token ids a number from -100 to 100",
     ),
     "stop": (str | list[str], "a string or a list of strings"),

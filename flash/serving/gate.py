@@ -17,7 +17,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from flash.data.chat import Chat
 from flash.data.replies import ReplyReader
 from flash.engines.interface import PROMPT_KEY
-from flash.models.tokenizer import load_chat
 from flash.runs.events import Events
 from flash.serving.answers import Answers
 from flash.serving.bodies import Body, Refusal, completed
@@ -35,7 +34,7 @@ class Gate:
         """vLLM passes middleware no arguments, so the rest comes from the environment."""
         self._app, self._spec = app, ServerSpec.load(os.environ[SPEC_VARIABLE])
         self._key, self._started = os.environ.get(KEY_VARIABLE, ""), int(time.time())
-        self._chat = chat or load_chat(self._spec.model_folder, self._spec.config)
+        self._chat = chat or self._spec.load_chat()
         self._writer, self._reader = PromptWriter(self._chat, self._spec), ReplyReader(self._chat)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

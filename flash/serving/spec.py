@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from flash.config.schema import RunConfig
+from flash.data.chat import Chat
 from flash.models.adapter_spec import AdapterSpec
+from flash.models.chat_template import PLAIN_TEMPLATE
+from flash.models.tokenizer import load_chat
 from flash.runs.directory import RunDirectory
 
 BASE = "base"
@@ -34,7 +37,7 @@ class ServerSpec:
     end_tokens: list[int]
     context: int | None
     template: str | None
-    """For a model that has none of its own."""
+    """The one that the run was trained with, unless that is the model's own."""
     engine: dict[str, Any]
     """torch's device and dtype, or vLLM's arguments."""
     extra_words: list[str] | None
@@ -48,6 +51,11 @@ class ServerSpec:
         """Whether the user chose a template or a parser of vLLM's, in place of training's."""
         words = (word.replace("_", "-") for word in self.extra_words or ())
         return any(word.startswith(_VLLM_CHAT_FLAGS) for word in words)
+
+    def load_chat(self) -> Chat:
+        # The plain one is for vLLM. `Chat` writes such prompts itself, as it did in training.
+        is_plain = (self.template or "").endswith(PLAIN_TEMPLATE)
+        return load_chat(self.model_folder, self.config, None if is_plain else self.template)
 
     def save(self, path: Path) -> None:
         path.write_bytes(pickle.dumps(self))

@@ -18,7 +18,6 @@ from starlette.types import Receive, Scope, Send
 
 from flash.engines.interface import PROMPT_KEY
 from flash.errors import first_line
-from flash.models.tokenizer import load_chat
 from flash.serving.bodies import Body, Refusal
 from flash.serving.gate import CHAT, Gate
 from flash.serving.spec import ServerSpec
@@ -33,7 +32,7 @@ def serve(spec: ServerSpec, listener: socket.socket) -> None:
 
 
 def build_app(spec: ServerSpec) -> Any:
-    chat = load_chat(spec.model_folder, spec.config)
+    chat = spec.load_chat()
     return Gate(_App(ServedModel(spec, chat)), chat)
 
 

@@ -12,7 +12,6 @@ import uvicorn
 from flash.config.schema import LoraConfig, RunConfig
 from flash.models.lora import resolve_adapter
 from flash.models.shape import build_skeleton
-from flash.models.tokenizer import load_chat
 from flash.runs.directory import RunDirectory
 from flash.serving.gate import ADDRESS_VARIABLE
 from flash.serving.sockets import address_of
@@ -36,7 +35,7 @@ OTHER_END = 0
 
 class Script:
     def __init__(self, spec):
-        self.tokenizer = load_chat(spec.model_folder, spec.config).tokenizer
+        self.tokenizer = spec.load_chat().tokenizer
         self.prompts, self.sampled, self._answers = [], 0, []
 
     def says(self, *texts):
@@ -66,7 +65,7 @@ def server_spec(model, folder, extra_words=None):
         vocab_size=tiny.VOCAB,
         end_tokens=[OTHER_END, tiny.END],
         context=CONTEXT,
-        template=None,
+        template=TEMPLATE,  # The run's, in place of the model's own.
         engine={"device": "cpu", "dtype": "float32"},
         extra_words=extra_words,
         directory=directory,

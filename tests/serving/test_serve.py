@@ -156,7 +156,7 @@ def spec(uses_vllm, has_vision=False, **rollout):
 
 
 def test_training_fills_in_what_a_request_leaves_out():
-    trained = spec(True, temperature=0.7, top_k=5, stop=["</a>"])
+    trained = spec(True, temperature=0.7, top_k=5, min_p=0.1, stop=["</a>"])
     assert completed(
         json.dumps({"messages": HELLO, "top_p": 0.5, "stop": None}), True, trained
     ) == {
@@ -165,6 +165,7 @@ def test_training_fills_in_what_a_request_leaves_out():
         "temperature": 0.7,
         "top_p": 0.5,
         "top_k": 5,
+        "min_p": 0.1,
         "stop": ["</a>"],
         "include_stop_str_in_output": True,
         "stop_token_ids": [2],

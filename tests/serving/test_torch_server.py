@@ -17,13 +17,13 @@ from flash.serving.torch_server import build_app
 from tests import tiny
 from tests.serving.both_servers import *  # noqa: F403
 from tests.serving.both_servers import ask, call
-from tests.serving.scripted import TEMPLATE, Script, listening, running, server_spec
+from tests.serving.scripted import Script, listening, running, server_spec
 
 
 @pytest.fixture(scope="module")
 def spec(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    return server_spec(tiny.save_vision_model(folder / "model", template=TEMPLATE), folder)
+    return server_spec(tiny.save_vision_model(folder / "model"), folder)
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +32,14 @@ def client(spec):
         yield client
 
 
+@pytest.fixture(scope="module")
+def shared_script(spec):
+    return Script(spec)
+
+
 @pytest.fixture
-def script(spec, monkeypatch):
-    script, generate = Script(spec), torch_model.ServedModel.generate
+def script(shared_script, monkeypatch):
+    script, generate = shared_script, torch_model.ServedModel.generate
 
     def scripted(model, generation, *rest):
         tokens = script.answer(generation.inputs["input_ids"][0])

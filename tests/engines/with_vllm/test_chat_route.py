@@ -26,7 +26,7 @@ from flash.serving.child import vllm_words
 from tests import tiny
 from tests.serving.both_servers import *  # noqa: F403
 from tests.serving.both_servers import ASKED, QUESTION, ask, call, calls_of, tool
-from tests.serving.scripted import TEMPLATE, Script, listening, running, server_spec
+from tests.serving.scripted import Script, listening, running, server_spec
 
 
 class Core(AsyncMock):
@@ -93,7 +93,7 @@ def serving(model, folder, *words):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    with serving(tiny.save_vision_model(folder / "model", template=TEMPLATE), folder) as both:
+    with serving(tiny.save_vision_model(folder / "model"), folder) as both:
         yield both
 
 
@@ -154,7 +154,7 @@ def test_a_parser_of_the_users_choice_reads_the_calls(tmp_path):
 def test_gpt_oss_is_served_with_its_template_and_without_harmony(tmp_path, monkeypatch):
     monkeypatch.setattr("vllm.entrypoints.openai.parser.harmony_utils.get_encoding", None)
     monkeypatch.setitem(tiny.FAMILIES, "gpt_oss", {"num_local_experts": 4, "rope_parameters": None})
-    model = tiny.save_model(tmp_path / "model", "gpt_oss", template=TEMPLATE)
+    model = tiny.save_model(tmp_path / "model", "gpt_oss")
     with serving(model, tmp_path) as (client, script):
         script.says(
             "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant to=functions.tide"

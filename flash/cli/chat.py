@@ -13,7 +13,6 @@ from rich.text import Text
 
 from flash.display.output import complain, console, errors, growing, say, warn
 from flash.display.progress import waiting
-from flash.environments.episodes.pool import EpisodePool
 from flash.errors import InputError
 from flash.launch.trained import Trained
 from flash.serving.conversation import Conversation
@@ -33,13 +32,13 @@ def run_chat(
     }
     is_live = not messages and sys.stdin.isatty()
     with ExitStack() as stack:
-        pool = stack.enter_context(tool_pool(trained))
+        pool = stack.enter_context(tool_pool(trained, warn))
         with waiting("reading the model") as observe:
             server = stack.enter_context(serving(trained, Options(key=key, name=ADAPTER), observe))
         names = (ADAPTER, BASE) if with_base else (ADAPTER,)
-        sides, has_tools = [], pool and _has_tools(pool)
+        sides = []
         for name in names:
-            tools = Tools(pool, config, warn) if pool and has_tools else None
+            tools = Tools(pool, config, warn) if pool else None
             sides.append(Conversation(server.url, key, name, sampling, tools))
         if is_live:
             say(f"{trained.name}. /reset starts afresh, and /exit or Ctrl-D ends.", "bold")
@@ -55,14 +54,6 @@ def run_chat(
                     side.reset()
             else:
                 (_answer_or_go_on if is_live else _answer)(sides, text)
-
-
-def _has_tools(pool: EpisodePool) -> bool:
-    try:
-        return bool(pool.info.tools)
-    except InputError as error:
-        warn(f"The model is offered no tools, because the run's code did not load. {error}")
-        return False
 
 
 def _typed(is_live: bool) -> Iterator[str]:

@@ -28,7 +28,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _S = TypeVar("_S", bound=Section)
 
 
-def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
+def resolve_paths(config: RunConfig, origins: Origins, only: tuple[str, ...] = ("",)) -> RunConfig:
+    """`only` are the starts of the keys whose files the caller needs."""
     worker = config.worker.with_paths(lambda key, path: _Resolver(key, origins).absolute(path))
 
     def resolved(key: str, value: Any, resolve: Callable[[_Resolver, str], str]) -> Any:
@@ -53,7 +54,7 @@ def resolve_paths(config: RunConfig, origins: Origins) -> RunConfig:
     config = _with(config, "worker", worker)
     for key, resolve in PATH_KEYS.items():
         # Behind a URL, the teacher's name is the server's own.
-        if key != "teacher.model" or config.teacher.url is None:
+        if key.startswith(only) and (key != "teacher.model" or config.teacher.url is None):
             config = _with(config, key, resolved(key, attrgetter(key)(config), resolve))
     for key, model in revised_models(config.model_dump(include={"model", "teacher"})).items():
         if attrgetter(key)(config) and Path(model or "").is_absolute():

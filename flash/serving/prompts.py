@@ -1,17 +1,17 @@
 """Writes a chat request's prompt as training would, for either server."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from flash.data.chat import Chat
+from flash.data.dialect import shared_length
 from flash.data.image_files import BrokenImage, decode
 from flash.data.image_sources import resolve
 from flash.data.prompts import Message
 from flash.environments.episodes.renderer import TurnRenderer
 from flash.errors import first_line
 from flash.serving.bodies import Body, Refusal, refuse
-from flash.serving.history import History, calling
+from flash.serving.history import calling, turns_of
 from flash.serving.spec import ServerSpec
 
 CHARACTERS_PER_TOKEN = 16
@@ -59,13 +59,14 @@ def _characters(value: Any) -> int:
 
 class PromptWriter:
     def __init__(self, chat: Chat, spec: ServerSpec) -> None:
-        self._chat, self._spec = chat, spec
-        self._renderer = TurnRenderer(chat, spec.end_tokens)
-        self._history = History(chat, self._renderer)
+        self._chat, self._renderer = chat, TurnRenderer(chat, spec.end_tokens)
 
     def write(self, body: Body) -> Prompt:
         chat, (tools, must_call) = self._chat_for(body), _offered(body)
-        turns, pictures = self._history.turns(body["messages"]), _pictures(body["messages"])
+        turns, pictures = (
+            turns_of(body["messages"], chat, self._renderer),
+            _pictures(body["messages"]),
+        )
         try:
             turns, shown = self._renderer.prompt(turns, tools)
             text = chat.render_prompt(turns, shown)
@@ -73,7 +74,7 @@ class PromptWriter:
             whole = self._up_to_a_call(chat, turns, shown, tools) if must_call else tokens
         except Exception as error:  # So can the tokenizer, at half a Unicode character.
             raise refuse("messages", f"cannot be put to the model: {first_line(error)}") from None
-        opening = whole[len(_shared_start([tokens, whole])) :]
+        opening = whole[shared_length(tokens, whole) :]
         if must_call and not opening:
             raise refuse("tool_choice", "cannot force a call with this model. Use 'auto'.")
         if chat.processor and pictures and text.count(chat.processor.placeholder) != len(pictures):
@@ -101,10 +102,7 @@ class PromptWriter:
             if not (read := {key: value for key, value in meant.items() if key in template}):
                 raise refuse("reasoning_effort", "means nothing to this model. Leave it out.")
             settings = read | settings
-        if not settings:
-            return chat
-        settings = self._spec.config.data.chat_template_kwargs | settings
-        return Chat(chat.tokenizer, settings, chat.processor, chat.reference)
+        return chat.with_kwargs(settings)
 
     def _up_to_a_call(
         self, chat: Chat, turns: list[Message], shown: list[Any] | None, tools: list[Any]
@@ -112,10 +110,13 @@ class PromptWriter:
         """The tokens that the conversation has, whichever of the tools is called, and however."""
         functions = sorted((tool["function"] for tool in tools), key=lambda one: one["name"])
         ends = (functions[0], functions[-1])
-        calls = [calling((one["name"], some)) for one in ends for some in _unlike_arguments(one)]
+        calls = [
+            calling(one["name"], some, chat) for one in ends for some in _unlike_arguments(one)
+        ]
         render = chat.render if chat.has_template else chat.render_prompt
-        texts = [render([*turns, self._history.with_calls_shown(call)], shown) for call in calls]
-        return _shared_start(chat.encode(texts))
+        texts = [render([*turns, call], shown) for call in calls]
+        sequences = chat.encode(texts)
+        return sequences[0][: shared_length(*sequences)]
 
 
 def _offered(body: Body) -> tuple[list[Any], bool]:
@@ -142,7 +143,7 @@ def _unlike_arguments(function: Body) -> list[Body]:
     """Two sets, which share only the name of a first argument that is required."""
     match function["parameters"]:
         case {"properties": dict(properties), "required": list(required)}:
-            if (first := next(iter(properties), None)) in required:
+            if (first := next(iter(properties), "")) in required:
                 return [{first: 1}, {first: "a"}]
     return [{}, {"a": 1}]
 
@@ -162,8 +163,3 @@ def _pictures(messages: list[Body]) -> list[Any]:
     except BrokenImage as error:
         cause = str(error).rpartition(". ")[0] or error  # Its advice is for a file of rows.
         raise Refusal(f"An image in 'messages' {cause}.", field="messages") from None
-
-
-def _shared_start(sequences: list[list[int]]) -> list[int]:
-    columns = zip(*sequences, strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]

@@ -3,10 +3,12 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
+from flash.config.load import LoadedConfig
+from flash.config.paths import resolve_paths
 from flash.config.schema import RunConfig
 from flash.data.conversations import read_conversations
 from flash.data.prompts import Message, message_text
@@ -19,23 +21,38 @@ from flash.environments.episodes.session import NO_TURNS, EpisodeError
 from flash.environments.episodes.spec import EpisodeSpec, episode_spec
 from flash.environments.scores import Completion
 from flash.errors import InputError
+from flash.launch.inputs import scratch_folder
+from flash.launch.snapshots import edit_warnings, names_code, staged
 from flash.launch.trained import Trained
 
 ROWS_SEARCHED = 10_000
 
 
 @contextmanager
-def tool_pool(trained: Trained) -> Iterator[EpisodePool | None]:
-    """It loads the user's code in the background."""
-    config = trained.config
-    spec = episode_spec(trained.algorithm, config)
+def tool_pool(trained: Trained, warn: Callable[[str], None]) -> Iterator[EpisodePool | None]:
+    """None if the run has no tools. They run from the run's copy of its code, unless named anew."""
+    algorithm, config, origins = trained.algorithm, trained.config, trained.draft.origins
+    if is_named := names_code(origins.on_top):
+        config = resolve_paths(config, origins, ("environment", "tools"))
+    spec = episode_spec(algorithm, config, origins.snapshot)
     # SFT ignores the `tools` of a config that it shares with GRPO, so they have to be asked for.
-    if spec is None and {"tools.functions", "tools.mcp"} & trained.draft.origins.on_top.keys():
+    if spec is None and is_named and (config.tools.functions or config.tools.mcp):
         spec = EpisodeSpec(None, config.tools, config.reward.timeout_seconds)
-    if spec is None:
-        yield None
-        return
-    with EpisodePool(spec, 1) as pool:
+    with ExitStack() as stack:
+        pool = None
+        try:
+            if spec:
+                loaded = LoadedConfig(algorithm, config, origins, trained.draft.given)
+                snapshot = staged(loaded, stack.enter_context(scratch_folder())).origins.snapshot
+                started = stack.enter_context(EpisodePool(spec, 1, snapshot=snapshot))
+                pool = started if started.info.tools else None
+                how = "name it, as in environment=FILE or tools.functions=FILE"
+                for warning in edit_warnings(snapshot if pool else None, how):
+                    warn(warning)
+        except InputError as error:
+            if is_named:
+                raise
+            warn(f"The model is offered no tools, because the run's code did not load. {error}")
         yield pool
 
 

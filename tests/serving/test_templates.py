@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flash.config.schema import RunConfig
 from flash.data.chat import Chat
 from flash.data.replies import ReplyReader
 from flash.serving.answers import Answers
+from flash.serving.history import turns_of
 from flash.serving.prompts import Prompt, PromptWriter
 from tests import published_templates as published
 from tests import tiny
@@ -19,8 +19,7 @@ from tests.serving.both_servers import QUESTION, call, tool
 
 
 def writer_for(chat, end_tokens):
-    config = RunConfig(model="m", data={"train": "t"})
-    return PromptWriter(chat, SimpleNamespace(config=config, end_tokens=end_tokens))
+    return PromptWriter(chat, SimpleNamespace(end_tokens=end_tokens))
 
 
 def called(*ports):
@@ -47,7 +46,7 @@ def test_the_model_sees_the_tools_each_call_and_each_result(name):
     text = writer.write(body | {"messages": called("Brest", "Cork")}).for_engine["prompt"]
     body["tools"][0]["function"]["parameters"]["required"] = ["port"]
     forced = writer.write(body | {"messages": QUESTION, "tool_choice": "required"})
-    turns = writer._history.turns(called("Brest")[:2])
+    turns = turns_of(called("Brest")[:2], chat, writer._renderer)
     (whole,) = chat.encode([chat.render(*writer._renderer.prompt(turns, forced.tools))])
 
     assert [text.count(word) for word in ("Tides.", "Brest", "Cork", "07 m", "17 m")] == [1] * 5

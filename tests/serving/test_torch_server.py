@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import openai
@@ -11,6 +12,7 @@ import pytest
 from openai.types import completion_create_params as plain
 from openai.types.chat import completion_create_params as chatting
 
+import flash as api
 from flash.serving import fields, torch_model
 from flash.serving.prompts import PromptWriter
 from flash.serving.torch_server import build_app
@@ -164,7 +166,27 @@ def test_chat_runs_the_environments_tools_from_the_questions_row(chat, script, p
         assert said in shown.err
 
 
-def test_chat_goes_on_without_tools_that_do_not_load(chat, script):
-    script.says("Low.")
-    shown = chat("tools.functions=gone.py", "-m", "Tide?")
-    assert shown.out == "Low.\n" and "no tools" in shown.err and "gone.py" in shown.err
+def test_chat_runs_the_runs_own_copy_of_its_tools(script, chat, project, children_here):
+    tools = project / "tools.py"
+    tools.write_text("import os\nassert 'BROKEN' not in os.environ\ndef tide(port: str): return 6")
+    api.train(
+        "grpo",
+        values={
+            "tools.functions": ["tools.py"],
+            "train.steps": 1,
+            "data.eval": None,
+            "output": "runs/tides",
+            "rollout.max_prompt_tokens": 600,
+        },
+        quiet=True,
+    )
+    tools.write_text("def tide(port: str): return 7")
+    script.says(call("tide", "a"), "Six.", "Unknown.")
+
+    shown = chat("tides", "-m", "Tide?")
+    with mock.patch.dict("os.environ", BROKEN="1"):
+        without = chat("tides", "-m", "Tide?")
+
+    assert shown.out == "Six.\n" and "-> 6" in shown.err and "tools.py" in shown.err
+    assert without.out == "Unknown.\n" and "offered no tools" in without.err
+    assert "does not exist" in chat("tools.functions=gone.py", "-m", "Tide?").err

@@ -1,4 +1,4 @@
-"""A served conversation with tools, under each published chat template."""
+"""A served conversation with tools, under a published template for each form of call."""
 
 import json
 from itertools import takewhile
@@ -16,6 +16,12 @@ from flash.serving.prompts import Prompt, PromptWriter
 from tests import published_templates as published
 from tests import tiny
 from tests.serving.both_servers import QUESTION, call, tool
+
+FORMS = [
+    *("cohere", "deepseek_r1_distill", "deepseekv3_v5", "deepseekv4_1_flash", "gemma4", "glm4_7"),
+    *("gptoss", "idefics3", "inkling", "laguna", "lfm2_2_5", "llama3_1", "mistral_medium_3_5"),
+    *("muse_glimmer", "olmo3_instruct", "qwen2_5", "qwen3", "qwen3_5_think"),
+]
 
 
 def writer_for(chat, end_tokens):
@@ -38,7 +44,7 @@ def called(*ports):
 
 
 @published.needs_templates
-@pytest.mark.parametrize("name", published.NAMES)
+@pytest.mark.parametrize("name", FORMS)
 def test_the_model_sees_the_tools_each_call_and_each_result(name):
     chat, ends = published.chat(name), published.end_ids(name)
     writer, body = writer_for(chat, ends), {"tools": [tool("tide")]}

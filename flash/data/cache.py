@@ -37,20 +37,21 @@ def prepare_or_reuse(
     is_resumed: bool = False,
 ) -> PreparedData:
     """What `prepare_data` gives, warnings included."""
-    limit, entry, rows = _limit(), None, None
+    limit, entries, rows = _limit(), [], None
     folder = _private_folder() if limit else None
     recipe = folder and recipe_key(config, chat, algorithm, rows_hold_state)
     if folder and recipe and (rows := rows_key(config)):
-        entry = folder / f"{recipe}-{rows}{_SUFFIX}"
+        entries = [folder / f"{recipe}-{rows}{kind}{_SUFFIX}" for kind in ("", "-resumed")]
+    for entry in entries[: 1 + is_resumed]:
         with suppress(Exception):  # zipfile and pickle each fail on damage in many ways.
             return _read(entry, scratch)
     data = prepare_data(config, chat, scratch, algorithm, rows_hold_state, on_rows, is_resumed)
-    if is_resumed and any(split.measures.has_corrected_rows for split in data.splits):
-        return data  # It may lack rows that a new run must refuse.
     # Image files are not in the key, and the rows may have been edited while they were read.
-    if entry and not data.has_images and rows == rows_key(config):
+    if entries and not data.has_images and rows == rows_key(config):
+        # A resume may have dropped rows that a new run must refuse.
+        is_lenient = is_resumed and any(split.measures.has_corrected_rows for split in data.splits)
         with suppress(OSError):
-            _write(entry, data, scratch, limit)
+            _write(entries[is_lenient], data, scratch, limit)
     return data
 
 

@@ -81,10 +81,13 @@ class Verdict:
         account = f"{cut} of {count(played, 'episode')} were cut off"
         advice = "If answers need more room, raise rollout.max_completion_tokens."
         reads_grpo = self.loaded.algorithm_spec.section == "grpo"
-        if cut == played and reads_grpo and self.loaded.config.grpo.mask_truncated:
+        is_masked = reads_grpo and self.loaded.config.grpo.mask_truncated
+        if cut == played and is_masked:
             self.problems.append(f"{account}, and grpo.mask_truncated leaves those out. {advice}")
         elif cut > MOSTLY * played:
-            self.doubts.append(f"{account}. {advice}")
+            # Where rewards differ all the same, the limit may be what teaches brevity.
+            can_learn = rollouts.flat_groups < len(rollouts.groups) and not is_masked
+            (self.observer.say if can_learn else self.doubts.append)(f"{account}. {advice}")
 
     def _judge_rewards(self, rollouts: Rollouts) -> None:
         scores, groups = [rollout.score for rollout in rollouts.flat], len(rollouts.groups)

@@ -63,16 +63,21 @@ def test_what_would_spoil_training_is_not_ready(check, source, words, turns, sai
     [
         (raising(1), ["said"], "1 of 16 episodes failed"),
         (ANY, ["said"], "No group's rewards differed."),
-        (raising(0), ["x" * 9], "16 of 16 episodes were cut off"),
         (f"{VARIED}def reward(): return None if next(n) % 16 > 5 else next(m)\nm = count()",
          ["said"], "The reward gave None for 10 of 16"),
     ],
-    ids=["episodes", "flat", "cut off", "unscored"],
+    ids=["episodes", "flat", "unscored"],
 )  # fmt: skip
 def test_what_may_spoil_it_is_named_in_the_verdict(check, source, turns, said):
     result = check(source, turns=turns)
     assert result.code == 0
     assert f"Ready, with 1 doubt: 2 steps to train.\n- {said}" in result.out
+
+
+def test_being_cut_off_is_a_doubt_only_where_rewards_do_not_differ(check):
+    varied, flat = (check(source, turns=["x" * 9]).out for source in (raising(0), ANY))
+    assert "\n16 of 16 episodes were cut off" in varied and "\nReady: 2 steps" in varied
+    assert "with 2 doubts: 2 steps to train.\n- 64 of 64 episodes were cut off" in flat
 
 
 def test_the_data_and_the_machine_have_their_say(check, project, monkeypatch):

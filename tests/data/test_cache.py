@@ -126,6 +126,18 @@ def test_nothing_is_kept_where_it_would_be_unsafe_or_unwanted(prepared, cache, m
         prepared()
 
 
+def test_what_only_a_resume_accepts_serves_only_resumes(cache, tmp_path, tokenizer):
+    tiny.write_rows(tmp_path / "train.jsonl", [*ROWS, {"prompt": "Empty?", "answer": "[]"}])
+    tokenised = []
+    for is_resumed in (True, True, False):
+        batches, config = [], config_of(tmp_path)
+        prepare_or_reuse(
+            config, Chat(tokenizer), tmp_path, "sft", False, batches.append, is_resumed
+        )
+        tokenised.append(bool(batches))
+    assert tokenised == [True, False, True]
+
+
 def test_rows_edited_while_they_are_read_are_not_kept(cache, tmp_path, tokenizer):
     def edit(_):
         tiny.write_rows(tmp_path / "train.jsonl", ROWS[1:])

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -178,6 +179,18 @@ def test_a_stored_prompt_counts_if_the_rows_are_proven_and_else_must_match(old_r
     (old_run.path / "inputs.json").unlink()
     refused = flash("runs", "rescore", "run")
     assert refused.code == 2 and "does not give the prompt of step 0, 'Now " in refused.err
+
+
+def test_a_moved_project_is_scored_with_the_users_files_as_they_are_now(project, finished):
+    moved = api.Run(shutil.copytree(finished.path, project / "letters"))
+    assert moved.rescore(quiet=True).changed == 0
+    (project / "environment.py").write_text("from helper import reward")
+    means = []
+    for value in (2, 3):  # To Python's own cache of bytecode, these two files are the same.
+        (project / "helper.py").write_text(f"def reward(): return {value}")
+        os.utime(project / "helper.py", (1e9, 1e9))
+        means.append(moved.rescore(steps=1, quiet=True).after.mean)
+    assert means == [2, 3]
 
 
 def test_only_what_an_older_run_stored_is_given(old_run, project, flash):

@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from flash.config.algorithms import algorithm_spec
-from flash.config.load import Draft
+from flash.config.load import Draft, LoadedConfig
 from flash.config.origins import COMMAND_LINE
 from flash.config.paths import resolve_paths
 from flash.config.reward import RewardSpec
@@ -63,6 +63,7 @@ class Request:
         config = resolve_paths(edited.parsed(self._algorithm), edited.origins)
         keep_secrets(config)
         self.config, self.reward = config, self._reward(config)
+        self.loaded = LoadedConfig(self._algorithm, config, edited.origins, edited.given)
         # A reasoning-gym task's options make the rows, and those must stay the run's own.
         own = trained.parsed(self._algorithm).environment
         self.data_config = config.model_copy(update={"environment": own})

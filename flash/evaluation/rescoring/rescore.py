@@ -14,6 +14,7 @@ from flash.evaluation.rescoring.changes import Changes, stored_score
 from flash.evaluation.rescoring.request import Request
 from flash.evaluation.rescoring.rows import StoredRows
 from flash.hardware.machine import usable_cpus
+from flash.launch.snapshots import staged
 from flash.redact import MARK
 from flash.runs.jsonl import Record
 from flash.runs.setup import read_plan
@@ -30,11 +31,7 @@ def rescore(request: Request, observe: Callable[[Record], None]) -> Record:
             f"{request.run.path.name} has no such completions. It has trained "
             f"{count(request.summary['step'], 'step')}."
         )
-    timeout = request.config.reward.timeout_seconds
-    with (
-        TemporaryDirectory(prefix="flash-") as scratch,
-        RewardPool(request.reward, _workers(request), timeout) as pool,
-    ):
+    with TemporaryDirectory(prefix="flash-") as scratch, _pool(request, Path(scratch)) as pool:
         rows, changes, left_out = StoredRows(request, firsts, Path(scratch)), Changes(), 0
         pool.check_columns(rows.measures.columns)
         remaining = len(firsts)
@@ -49,12 +46,19 @@ def rescore(request: Request, observe: Callable[[Record], None]) -> Record:
     warnings = rows.warnings + bool(left_out) * [
         f"Left out {count(left_out, 'completion')}, in groups from which a secret was redacted."
     ]
+    first, last = firsts[0]["step"], firsts[-1]["step"]
+    warnings += [
+        f"The run's own code changed after step {step}, so 'before' may mix two rewards. "
+        f"--steps {step + 1}- takes the later one."
+        for step in request.summary["code_changes"]
+        if first <= step < last
+    ]
     for warning in warnings:
         observe({"event": "warning", "message": warning})
     return {
         "run": request.run.path.name,
         "environment": request.config.model_dump(mode="json")["environment"],
-        "steps": [firsts[0]["step"], firsts[-1]["step"]],
+        "steps": [first, last],
         "split": request.split,
         "left_out": left_out,
         "warnings": warnings,
@@ -114,7 +118,11 @@ def _naming_its_row(sample: Record) -> Record:
     return {key: sample.get(key) for key in ("step", "split", "row", "row_checksum")}
 
 
-def _workers(request: Request) -> int:
-    """No more than training had, for the sake of any service that the reward calls."""
+def _pool(request: Request, scratch: Path) -> RewardPool:
+    """It runs a copy of the user's files, so an edit meanwhile cannot mix two rewards."""
+    # No more workers than training had, for the sake of any service that the reward calls.
     setting = read_plan(request.run).get("settings", {}).get("agent_loop_workers", {})
-    return max(1, min(usable_cpus(), int(setting.get("value") or 1)))
+    workers = max(1, min(usable_cpus(), int(setting.get("value") or 1)))
+    snapshot = staged(request.loaded, scratch).origins.snapshot
+    timeout = request.config.reward.timeout_seconds
+    return RewardPool(request.reward, workers, timeout, snapshot=snapshot)

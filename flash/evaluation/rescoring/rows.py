@@ -20,7 +20,7 @@ from flash.data.images import Expansion, Image, digest_of
 from flash.data.measures import Measures, row_checksum
 from flash.data.prepare import source_conversations
 from flash.data.processor import Processor
-from flash.data.prompts import message_text
+from flash.data.prompts import message_text, without_answer
 from flash.data.rows import ReadLog
 from flash.data.store import Example, ExampleStore
 from flash.errors import InputError
@@ -65,15 +65,18 @@ class StoredRows:
     def example(self, sample: Record) -> Example:
         wanted = self._wanted(sample)
         (example,) = self._stores[wanted.key].take([self._found[wanted]])
-        prompt, (*earlier, last) = sample["prompt"], example.messages
+        *earlier, last = asked = without_answer(example.messages) or example.messages
+        if wanted.checksum is None:  # Those releases gave the model no prefill.
+            example = replace(example, messages=asked)
+        prompt, expected, is_episode = sample["prompt"], message_text(last), "turns" in sample
         # In an episode, a description of the tools may come before it.
-        is_episode = "turns" in sample
-        ending = prompt[-len(message_text(last)) :] if is_episode else prompt
-        if ending == message_text(last) or MARK in prompt or not sample["tokens"]:
+        is_same = prompt.endswith(expected) if is_episode else prompt == expected
+        if is_same or MARK in prompt or not sample["tokens"]:
             return example
         if not is_episode and wanted.key not in self._unproven and isinstance(last["content"], str):
             # The row is the same, but the run's release made another prompt of it.
-            return replace(example, messages=[*earlier, last | {"content": prompt}])
+            prefill = example.messages[len(asked) :]
+            return replace(example, messages=[*earlier, last | {"content": prompt}, *prefill])
         cause = "an Environment's start() wrote that prompt, or " * is_episode
         raise InputError(
             f"{sample['row']}: does not give the prompt of step {sample['step']}, {prompt!r:.200}, "

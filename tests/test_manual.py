@@ -12,6 +12,7 @@ import sys
 import zlib
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import openai
 import pytest
 
 import flash as api
-from flash.cli import arguments
+from flash.config.load import load_config
 from flash.config.schema import KEYS
 from flash.data.readers.sources import read_source
 from flash.environments.pool import RewardPool
@@ -72,7 +73,7 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in, examples):
     """Runs one line, in a copy of the clone's examples. Returns the result if it is Flash's."""
     (tmp_path / "examples").symlink_to(examples)
     monkeypatch.chdir(tmp_path)
-    load_config, settings = arguments.load_config, dict(SHORT)
+    settings = dict(SHORT)
 
     def load_short(algorithm, path, assignments):
         short = [f"{key}={value}" for key, value in settings.items() if key in KEYS]
@@ -90,7 +91,9 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in, examples):
             reply = client.chat.completions.create(model=server.model, messages=hello, max_tokens=2)
         assert reply.usage.completion_tokens
 
-    monkeypatch.setattr(arguments, "load_config", load_short)
+    for module in ("flash.api.training", "flash.launch.hosted"):
+        import_module(module)  # First imported later, it would keep the stand-in.
+    monkeypatch.setattr("flash.config.load.load_config", load_short)
     monkeypatch.setattr("flash.data.prepare.read_source", first_rows)
     monkeypatch.setattr("flash.models.files._download", lambda name, *_: stand_in(name))
     monkeypatch.setattr("flash.data.readers.typed._hub_values", hub_values)

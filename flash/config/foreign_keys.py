@@ -19,6 +19,7 @@ RENAMED = {
     "data.columns": "dataset_text_field field_messages response_key messages_key",
     "data.prompt_column": "prompt_key",
     "data.system_prompt": "default_system_message default_system",
+    "data.chat_template": "chat_template_path chat_template_jinja custom_chat_template template",
     "data.chat_template_kwargs": "apply_chat_template_kwargs enable_thinking",
     "lora.rank": "r lora_r lora_rank",
     "lora.alpha": "lora_alpha",

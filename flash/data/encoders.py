@@ -85,19 +85,22 @@ class Encoder:
     def _chat_of(self, conversation: Conversation) -> Chat:
         return self._chat.with_kwargs(conversation.template_kwargs)
 
-    def _unread_settings(self, conversation: Conversation) -> list[str]:
-        names, template = conversation.template_kwargs or (), self._tokenizer.chat_template
-        return [omissions.unread_setting(name) for name in names if name not in str(template)]
+    def _row_notices(self, conversation: Conversation, asked: list[Message]) -> list[str]:
+        chat, names = self._chat_of(conversation), conversation.template_kwargs or ()
+        template = str(self._tokenizer.chat_template)
+        notices = [omissions.unread_setting(name) for name in names if name not in template]
+        if chat.has_template and chat.rendered_prompt(asked):
+            notices.append(omissions.ALREADY_RENDERED)
+        elif chat.has_template and omissions.starts_with_marker(asked):
+            notices.append(omissions.RENDERED_TWICE)
+        return notices
 
     def _prompt_notices(self, conversation: Conversation, prompt: str) -> list[str]:
-        chat, messages = self._chat_of(conversation), conversation.messages
+        messages, dialect = conversation.messages, self._chat_of(conversation).dialect
         # A prefill is there, or rendering has failed.
-        shown = messages[:-1] if is_prefill(messages[-1]) else messages
-        notices = self._unread_settings(conversation)
-        notices += omissions.missing_from(prompt, shown, chat.dialect)
-        if chat.has_template:
-            notices += [omissions.ALREADY_RENDERED] * bool(chat.rendered_prompt(messages))
-        return notices
+        asked = messages[:-1] if is_prefill(messages[-1]) else messages
+        missing = omissions.missing_from(prompt, asked, dialect)
+        return [*self._row_notices(conversation, asked), *missing]
 
     def _templated(self, batch: list[Conversation]) -> list[Encoded]:
         """A row may have many sequences, so only so many are in the tokenizer at once."""
@@ -105,7 +108,7 @@ class Encoder:
         waiting: list[tuple[list[Layout], list[str]]] = []
         size = 0
         for conversation in batch:
-            notices = self._unread_settings(conversation)
+            notices = self._row_notices(conversation, conversation.messages[:-1])
             finder = self._finder(self._chat_of(conversation))
             layouts = self._rendered(conversation, partial(self._laid_out, finder, notices))
             size += sum(len(_valid(conversation, layout.text)) for layout in layouts)

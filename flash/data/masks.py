@@ -36,7 +36,7 @@ class Layout:
     is_rewritten: bool = False
     """Whether it is other than the template's rendering of the whole conversation."""
     seams: set[int] = field(default_factory=set)
-    """Where a turn starts with more than its own plain text, or in the middle of that."""
+    """Where a prompt's last token must end. A turn's own leading whitespace may join that token."""
 
 
 class TurnFinder:
@@ -48,6 +48,7 @@ class TurnFinder:
         self._chat, self._dialect, self._is_too_long = chat, chat.dialect, is_too_long
         self._ends = self._dialect.ends
         self._any_end = any_of(self._ends)
+        self._any_stop = any_of(filter(None, (*self._ends, chat.tokenizer.eos_token)))
 
     def render(self, messages: list[Message], tools: Tools) -> tuple[str, list[Span]]:
         """The text that holds the last trained turn, and the characters that are trained in it."""
@@ -59,7 +60,6 @@ class TurnFinder:
         given, messages = messages, self._dialect.one_call_a_turn(messages)
         notices += [omissions.CALLS_APART] * (len(messages) > len(given))
         is_rendered = self._chat.rendered_prompt(messages[:-1]) is not None
-        notices += [omissions.ALREADY_RENDERED] * is_rendered
         layouts = [Layout("" if is_rendered else self._chat.render(messages, tools), messages)]
         prompts = list(self._prompts(messages, tools, layouts[0].text, notices))
         for number, prompt in reversed(prompts):
@@ -74,9 +74,9 @@ class TurnFinder:
                     end = len(layout.text)
             layout.spans.insert(0, (len(prompt), end))
             own, is_begun = message_text(so_far[-1]), number and is_prefill(messages[number - 1])
-            if is_begun or not (own and layout.text.startswith(own, len(prompt))):
+            if is_begun or not (own[:1].isspace() and layout.text.startswith(own, len(prompt))):
                 layout.seams.add(len(prompt))
-            if self._any_end.search(layout.text, len(prompt), end - 1):
+            if self._any_stop.search(layout.text, len(prompt), end - 1):
                 notices.append(omissions.END_INSIDE)
         trained = [layout for layout in reversed(layouts) if layout.spans]
         notices += [omissions.SEVERAL_SEQUENCES] * (len(trained) > 1)

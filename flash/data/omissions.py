@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from flash.data.dialect import Dialect
-from flash.data.prompts import Message, as_parts
+from flash.data.prompts import Message, as_parts, message_text
 
 _NAMES = {"system": "a system prompt", "user": "a user's text", "tool": "a tool's result"}
 _NOT_WORDS = re.compile(r"\W+")
+_MARKER = re.compile(r"\s*(<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn|BOS_TOKEN)>|\[(INST|gMASK)\])")
 
 # Each is a warning that counts its rows.
 _IN = "In {rows} (first: {first}),"
@@ -37,6 +38,10 @@ END_INSIDE = (
 ALREADY_RENDERED = (
     f"{_IN} the prompt is already in the chat template's format, and is used as it is."
 )
+RENDERED_TWICE = (
+    f"{_IN} a user's text starts with a chat template's marker, but is not a whole prompt in this "
+    "model's format, so the template is put around it. Give the messages without their markers."
+)
 SEVERAL_SEQUENCES = (
     f"{_IN} the chat template rewrites earlier turns. Each turn is trained as the model would "
     "sample it, in a sequence with its own prompt, which takes more tokens."
@@ -58,6 +63,12 @@ def left_out(what: str) -> str:
         f"{_IN} the chat template leaves out {what}. Choose a model whose template writes it, or "
         "set data.chat_template."
     )
+
+
+def starts_with_marker(messages: list[Message]) -> bool:
+    """Whether the first question seems to have been through some chat template already."""
+    first = next((message for message in messages if message["role"] == "user"), {})
+    return bool(_MARKER.match(message_text(first)))
 
 
 def missing_from(prompt: str, messages: list[Message], dialect: Dialect) -> Iterator[str]:

@@ -231,3 +231,20 @@ def test_sft_trains_what_follows_a_prefill(prepare, tokenizer, template):
 
 def test_an_answer_that_a_row_holds_twice_is_trained_once(trained):
     assert trained([{"prompt": chat("a", "b"), "completion": "b"}]) == ["b<|im_end|>"]
+
+
+@pytest.mark.parametrize("text", ["<|im_start|>user\na<|im_end|>\n", "<s>[INST] a [/INST]"])
+def test_a_prompt_with_other_markers_is_counted(prepare, text):
+    for algorithm in ("sft", "grpo"):
+        [warning] = prepare([{"prompt": text, "completion": "b"}], algorithm).warnings
+        assert "the template is put around it" in warning
+
+
+def test_a_prompt_that_ends_in_a_space_keeps_it(tmp_path):
+    template = CHATML.replace("{{ m.role }}\n", "{{ m.role }} ").replace(
+        "assistant\n", "assistant "
+    )
+    own = Chat(tiny.save_tokenizer(tmp_path, template, merges=[("Ġ", "b")]))
+    example, _ = prepared(tmp_path, own, chat("a", "b"))
+    prompt, _ = prepared(tmp_path, own, chat("a"), algorithm="grpo")
+    assert example.tokens[: example.trained[0][0]] == prompt.tokens

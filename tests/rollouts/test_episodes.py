@@ -184,3 +184,17 @@ def test_functions_and_an_mcp_server_supply_tools_to_a_plain_reward(bank, projec
     assert (added.score.value, halved.score.value, refused.episode.tool_errors) == (1, 0, 1)
     opening = model.chat.decode(added.example.tokens)
     assert '"description": "Adds."' in opening and "getpid" not in opening
+
+
+def test_a_rows_template_settings_and_prefill_reach_its_episode(bank, project):
+    begun = [{"role": "user", "content": "Say 0"}, {"role": "assistant", "content": "go "}]
+    row = {"prompt": begun, "answer": "0", "chat_template_kwargs": {"enable_thinking": False}}
+    tiny.write_rows(project / "train.jsonl", [row] * 4)
+    job = bank()
+    with playing(job, ("<think></think>go go on", "<think></think>done")) as (play, model):
+        (rollout,) = play().flat
+
+    first, second = map(model.chat.tokenizer.decode, model.asked)
+    assert '"name": "deposit"' in first and first.endswith("assistant\n<think></think>go ")
+    assert second.endswith("Yes?<|im_end|>\n<|im_start|>assistant\n<think></think>")
+    assert rollout.as_json()["prompt"] == "Say 0"

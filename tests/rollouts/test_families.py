@@ -210,3 +210,10 @@ def test_a_form_whose_values_would_change_is_refused():
 
     with pytest.raises(InputError, match="cannot read"):
         TurnRenderer(Chat(tokenizer), []).check_calls()
+
+
+def test_gpt_oss_goes_on_from_its_reasoning_to_its_answer(project, make_job):
+    job = make_job(f"model={published.save_model(project / 'model', 'gptoss')}")
+
+    assert job.end_tokens == sorted(published.end_ids("gptoss"))
+    assert published.tokenizer("gptoss").convert_tokens_to_ids("<|end|>") not in job.end_tokens

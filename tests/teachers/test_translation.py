@@ -9,6 +9,7 @@ from flash.data.chat import Chat
 from flash.errors import InputError, RunError
 from flash.teachers.scoring import IMPOSSIBLE, Request, Scored
 from flash.teachers.translation import Translator
+from tests import tiny
 from tests.teachers import tokenizer_kinds as kinds
 from tests.teachers.tokenizer_kinds import END, END_OF_TEXT, SPACED, START
 
@@ -303,3 +304,16 @@ def test_alternatives_that_the_student_lacks_get_no_probability():
     signal = translation.signal(Scored(np.array([-1, -3], np.float32), top_tokens, top_logprobs))
     assert signal.top_tokens.tolist() == [[7, 5, 6], [9, 8, 0]]
     assert signal.top_logprobs.tolist() == [[-1, -2, -3], [-2, -3, IMPOSSIBLE]]
+
+
+def test_the_teacher_gets_a_rows_template_settings_and_prefill(tmp_path):
+    teacher = Chat(tiny.save_tokenizer(tmp_path, merges=[("x", "y")], reverse=True))
+    pair = Translator(Chat(tokenizer("bytes")), teacher, [END], [tiny.END])
+    begun = [*MESSAGES, {"role": "assistant", "content": "the ", "prefix": True}]
+
+    def asked(messages, *settings):
+        request = pair.translate([], messages, None, letters("cat"), *settings).request
+        return teacher.spell(request.tokens).partition("assistant\n")[2]
+
+    assert asked(MESSAGES, {"enable_thinking": False}) == "<think></think>cat"
+    assert (asked(MESSAGES), asked(begun)) == ("cat", "the cat")

@@ -330,3 +330,18 @@ def test_an_images_tokens_are_found_again_whatever_is_sampled_after_them(shapes,
     assert spans[-1][1] == len(expanded)
     with pytest.raises(RunError, match="row 1: its prompt no longer holds"):
         image_spans(expanded[:-1], images)
+
+
+def test_each_of_a_rows_sequences_has_the_images_before_its_turn(prepare, tmp_path):
+    template = tiny.VISION_CHATML.replace("IMAGE", "<image>").replace(
+        "{% if enable_thinking is false %}", "{% if true %}"
+    )
+    model = tiny.save_vision_model(tmp_path / "model", template=template)
+    answer = {"role": "assistant", "content": "That."}
+    turns = [user({"type": "image", "image": name})["messages"][0] for name in ("a.png", "b.png")]
+    rows = [{"messages": [turns[0], answer, turns[1], answer]}]
+    [example] = prepare(rows, "sft", model, **UNSPLIT).train.examples
+    first, second = example.sequences
+    assert first.images == second.images[:1] and len(second.images) == 2
+    for one in example.sequences:
+        assert image_spans(one.tokens, one.images)[-1][1] < one.trained[0][0]

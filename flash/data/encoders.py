@@ -141,10 +141,12 @@ class Encoder:
             if encodings.encodings:
                 offsets = encodings.encodings[number].offsets
                 trained = [_overlapping(offsets, span) for span in spans]
+                # How a run of whitespace is split may depend on what follows it.
                 cuts = [
                     start
                     for (start, _), (first, _) in zip(spans, trained, strict=True)
-                    if first < len(tokens) and offsets[first][0] < start and start in layout.seams
+                    if start in layout.seams and first < len(tokens)
+                    if offsets[first][0] < start or text[start - 2 : start].isspace()
                 ]
                 if cuts:
                     tokens, trained = self._cut_at(cuts, layout, tokens) or (tokens, trained)

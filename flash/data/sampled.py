@@ -24,7 +24,8 @@ def continuation(dialect: Dialect, prompt: str, turn: Message, tools: list[Any] 
     if _ends_in(prompt, form.opening):
         return reasoning + form.closing + rest
     if closes_reasoning(form, prompt):
-        space = form.closing[len(form.closing.rstrip()) :]
+        # The template's own space after the reasoning, unless the prompt has it.
+        space = form.closing[len(form.closing.rstrip()) :] if form.field else ""
         return space * (prompt == prompt.rstrip()) + rest
     if not reasoning:
         return answer

@@ -240,11 +240,10 @@ def test_a_prompt_with_other_markers_is_counted(prepare, text):
         assert "the template is put around it" in warning
 
 
-def test_a_prompt_that_ends_in_a_space_keeps_it(tmp_path):
-    template = CHATML.replace("{{ m.role }}\n", "{{ m.role }} ").replace(
-        "assistant\n", "assistant "
-    )
-    own = Chat(tiny.save_tokenizer(tmp_path, template, merges=[("Ġ", "b")]))
+@pytest.mark.parametrize(("space", "merge"), [(" ", ("Ġ", "b")), ("\n\n", ("Ċ", "Ċ"))])
+def test_a_prompts_last_whitespace_has_the_tokens_that_it_has_in_use(tmp_path, space, merge):
+    template = CHATML.replace("role }}\n", "role }}" + space).replace("ant\n", "ant" + space)
+    own = Chat(tiny.save_tokenizer(tmp_path, template, merges=[merge]))
     example, _ = prepared(tmp_path, own, chat("a", "b"))
     prompt, _ = prepared(tmp_path, own, chat("a"), algorithm="grpo")
     assert example.tokens[: example.trained[0][0]] == prompt.tokens

@@ -187,14 +187,14 @@ def test_functions_and_an_mcp_server_supply_tools_to_a_plain_reward(bank, projec
 
 
 def test_a_rows_template_settings_and_prefill_reach_its_episode(bank, project):
-    begun = [{"role": "user", "content": "Say 0"}, {"role": "assistant", "content": "go "}]
+    begun = [{"role": "user", "content": "Say 0"}, {"role": "assistant", "content": "Now "}]
     row = {"prompt": begun, "answer": "0", "chat_template_kwargs": {"enable_thinking": False}}
     tiny.write_rows(project / "train.jsonl", [row] * 4)
     job = bank()
-    with playing(job, ("<think></think>go go on", "<think></think>done")) as (play, model):
+    with playing(job, ("<think></think>Now go on", "<think></think>done")) as (play, model):
         (rollout,) = play().flat
 
     first, second = map(model.chat.tokenizer.decode, model.asked)
-    assert '"name": "deposit"' in first and first.endswith("assistant\n<think></think>go ")
+    assert '"name": "deposit"' in first and first.endswith("assistant\n<think></think>Now ")
     assert second.endswith("Yes?<|im_end|>\n<|im_start|>assistant\n<think></think>")
     assert rollout.as_json()["prompt"] == "Say 0"

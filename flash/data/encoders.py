@@ -1,21 +1,20 @@
 """Tokenises conversations: as prompts to sample from, or whole, with SFT's trained positions."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import compress, islice, pairwise
+from itertools import compress, islice
 from typing import Any, TypeVar
 
 from flash.data import omissions
 from flash.data.chat import Chat, plain_pieces
 from flash.data.conversations import Conversation
-from flash.data.dialect import shared_length
 from flash.data.images import Image
 from flash.data.masks import Layout, MaskError, Span, TurnFinder
 from flash.data.prompts import Message, is_prefill, is_trained, message_text, shows_images
 from flash.data.reasoning import split_reasoning
 from flash.data.rows import SIZE_PER_BATCH
+from flash.data.token_spans import masked
 from flash.errors import InputError, first_line
 
 _T = TypeVar("_T")
@@ -114,7 +113,7 @@ class Encoder:
             size += sum(len(_valid(conversation, layout.text)) for layout in layouts)
             waiting.append((layouts, notices))
             if size > 2 * SIZE_PER_BATCH or conversation is batch[-1]:
-                encoded = iter(self._masked([one for layouts, _ in waiting for one in layouts]))
+                encoded = self._masked([one for layouts, _ in waiting for one in layouts])
                 for layouts, notices in waiting:
                     *earlier, last = islice(encoded, len(layouts)) if layouts else [_REFUSED]
                     results.append(replace(last, earlier=tuple(earlier), notices=notices))
@@ -132,55 +131,12 @@ class Encoder:
             notices[:] = [omissions.dropped_on_resuming(str(error))]
             return []
 
-    def _masked(self, layouts: list[Layout]) -> list[Encoded]:
-        if not layouts:
-            return []
-        encodings, results = self._tokenize([layout.text for layout in layouts]), []
-        for number, layout in enumerate(layouts):
-            text, spans, tokens = layout.text, layout.spans, encodings["input_ids"][number]
-            if encodings.encodings:
-                offsets = encodings.encodings[number].offsets
-                trained = [_overlapping(offsets, span) for span in spans]
-                # How a run of whitespace is split may depend on what follows it.
-                cuts = [
-                    start
-                    for (start, _), (first, _) in zip(spans, trained, strict=True)
-                    if start in layout.seams and first < len(tokens)
-                    if offsets[first][0] < start or text[start - 2 : start].isspace()
-                ]
-                if cuts:
-                    tokens, trained = self._cut_at(cuts, layout, tokens) or (tokens, trained)
-            else:
-                trained = [self._by_prefixes(text, tokens, span) for span in spans]
-            results.append(
-                Encoded(
-                    tokens,
-                    trained,
-                    len(text) > self._room,
-                    messages=layout.messages,
-                    is_rewritten=layout.is_rewritten,
-                )
-            )
-        return results
-
-    def _cut_at(
-        self, cuts: list[int], layout: Layout, whole: list[int]
-    ) -> tuple[list[int], list[Span]] | None:
-        """A prompt is tokenised alone when sampling, so no token may run on from it into a turn.
-
-        None where the tokenizer would add a space at each cut, as SentencePiece's do.
-        """
-        edges = [0, *cuts, len(layout.text)]
-        pieces = self._tokenize([layout.text[start:end] for start, end in pairwise(edges)])
-        tokens = [token for piece in pieces["input_ids"] for token in piece]
-        if self._tokenizer.decode(tokens) != self._tokenizer.decode(whole):
-            return None
-        offsets = [
-            (edge + start, edge + end)
-            for edge, piece in zip(edges, pieces.encodings, strict=False)
-            for start, end in piece.offsets
-        ]
-        return tokens, [_overlapping(offsets, span) for span in layout.spans]
+    def _masked(self, layouts: list[Layout]) -> Iterator[Encoded]:
+        for one, found in zip(
+            layouts, masked(layouts, self._tokenize, self._tokenizer), strict=True
+        ):
+            is_clipped = len(one.text) > self._room
+            yield Encoded(*found, is_clipped, messages=one.messages, is_rewritten=one.is_rewritten)
 
     def _checked(self, batch: list[Conversation], results: list[Encoded]) -> list[Encoded]:
         if self._chat.reference is None:
@@ -193,7 +149,7 @@ class Encoder:
                     encoded.is_clipped
                     or encoded.is_refused
                     or shows_images(messages)
-                    or is_prefill(messages[-1])
+                    or any(map(is_prefill, conversation.messages))
                 ):
                     continue
                 assert chat.reference
@@ -256,11 +212,6 @@ class Encoder:
             )
         return [self._tokenizer.eos_token_id]
 
-    def _by_prefixes(self, text: str, tokens: list[int], span: Span) -> Span:
-        """For tokenizers written in Python, which give no offsets."""
-        before, through = self._tokenize([text[: span[0]], text[: span[1]]])["input_ids"]
-        return shared_length(before, tokens), min(len(through), len(tokens))
-
     def _is_too_long(self, prompt: str) -> bool:
         if len(prompt) < 4 * self._max_tokens:  # Near enough, since this only saves time.
             return False
@@ -310,12 +261,6 @@ class Encoder:
 
     def _warn(self, warning: str) -> None:
         self.warnings[warning] = None
-
-
-def _overlapping(offsets: list[Span], span: Span) -> Span:
-    """A token that straddles the edge of a turn counts as the turn's."""
-    first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
-    return first, bisect_left(offsets, span[1], key=lambda offset: offset[0])
 
 
 def _unmaskable(conversation: Conversation, cause: str) -> InputError:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from flash.data.dialect import Dialect
@@ -102,9 +103,15 @@ def holds(text: str, piece: str) -> bool:
     """A template may trim a piece, indent it, or quote it as JSON."""
     if (piece := piece.strip()) in text:
         return True
-    words = _NOT_WORDS.sub("", text)
+    words = _words(text)
     spellings = (piece, json.dumps(piece, ensure_ascii=False), json.dumps(piece))
     return any(_NOT_WORDS.sub("", spelling) in words for spelling in spellings)
+
+
+@lru_cache(maxsize=1)
+def _words(text: str) -> str:
+    """Many pieces may be looked for in one long prompt."""
+    return _NOT_WORDS.sub("", text)
 
 
 def _strings(value: Any) -> Iterator[str]:

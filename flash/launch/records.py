@@ -246,6 +246,8 @@ class RecordedInputs:
                     "or the chat template has changed, the template writes today's date, or this "
                     "release of Flash has corrected how such rows are rendered or masked."
                 )
+        if warnings:
+            warnings += job.data.warnings  # They say which rows differ, and how.
         for key, name in (("model", job.config.model), ("teacher.model", job.config.teacher.model)):
             if before[key] != now[key]:
                 problem = f"{key} ({name}) is not the model that the run was started with."

@@ -351,3 +351,18 @@ def test_rows_that_an_earlier_release_misread_only_warn(train, flash, project, h
     assert "started with null" in flash(*words, "train.warmup_ratio=0.5").err
     resumed = flash(*words)
     assert resumed.code == 0 and "reads some rows of data.train otherwise" in resumed.err
+
+
+def test_a_corrected_mask_only_warns(train, flash, project):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}] * 2
+    rows = [{"messages": turns, "chat_template_kwargs": {"enable_thinking": False}}]
+    tiny.write_rows(project / "train.jsonl", rows)
+    run = train("a", "train.steps=1", "data.eval=null")
+    stored = json.loads((run.path / "inputs.json").read_text())
+    stored["data.train"]["rendering"] += 1
+    run.write_json("inputs.json", stored)
+    resumed = flash("runs", "resume", "train.steps=2")
+    told = " ".join(resumed.err.split())
+    assert resumed.code == 0 and "has corrected how" in told and "rewrites earlier turns" in told
+    last = run.metrics()[-1]
+    assert (last["step"], last["rows"], last["tokens"]) == (2, 1, 4)

@@ -39,6 +39,11 @@ def look(text: str) -> str:
 PARTS = "environment=[witnesses.py:native, witnesses.py:trl, witnesses.py:verl]"
 
 
+@pytest.fixture(autouse=True)
+def one_worker(monkeypatch):
+    monkeypatch.setattr("flash.evaluation.rescoring.rescore.usable_cpus", lambda: 1)
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

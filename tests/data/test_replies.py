@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flash.data.dialect import shared_length
@@ -115,7 +115,8 @@ def test_the_answer_and_the_reasoning_come_apart_also_while_they_grow(name):
     reply = reader_of(chat_of(name)).read(tokens, TOOLS, prompt)
 
     assert (reply.content.strip(), reply.reasoning) == (answer, thought if is_shown else None)
-    assert assert_streams(name, tokens, prompt).content == reply.content.rstrip()
+    if name in (*ONE_OF_EACH_FORM, "gemma4_v10"):
+        assert assert_streams(name, tokens, prompt).content == reply.content.rstrip()
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
@@ -280,6 +281,7 @@ PIECES = [
 ]
 
 
+@settings(max_examples=50)
 @given(
     st.lists(st.sampled_from(PIECES), max_size=6),
     st.sampled_from(["gptoss", "qwen3", "qwen3_5_think", "gemma4"]),

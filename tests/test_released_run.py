@@ -40,10 +40,19 @@ def test_it_resumes_to_the_weights_that_its_release_reached(run, flash):
     result = flash("runs", "resume", "run", "train.steps=6")
     assert result.code == 0 and "from step 2" in result.out, result.err
     assert [line["step"] for line in run.metrics() if "loss" in line] == [1, 2, 3, 4, 5, 6]
-    assert run.record()["state"] == "succeeded"
+    assert run.record()["state"] == "succeeded" and run.code_versions() == [1]
     # Steps 3 and 4 were done again, from the stored optimizer state.
     stored = load_file(STORED / "adapter" / WEIGHTS)
     torch.testing.assert_close(load_file(run.checkpoint(4) / WEIGHTS), stored, atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("backend_here")
+def test_its_first_resume_copies_the_code_and_marks_an_edit(run, flash, project):
+    reward, words = project / "environment.py", ("runs", "resume", "run")
+    reward.write_text(edited := reward.read_text().replace("/ 8", "/ 8 + 100"))
+    assert "The reward has changed" in flash(*words, "train.steps=5").err
+    assert flash("runs", "show", "run", "--json").json["code_changes"] == [4]
+    assert (run.code(2) / "environment.py").read_text() == edited and run.record()["format"] == 1
 
 
 def test_it_exports(run, flash):

@@ -1,4 +1,5 @@
-"""Seeded SIGKILLs of real runs. Each must resume to the unbroken run's adapter, bit for bit.
+"""Seeded SIGKILLs of real runs, while their reward's files are being edited. Each must resume to
+the unbroken run's adapter, bit for bit.
 
 pytest tests/supervision/test_kills.py --kills 50 -s
 """
@@ -7,8 +8,10 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -32,6 +35,49 @@ OWN = {
     "grpo": ["grpo.kl_coef=0.05", "grpo.updates_per_step=2"],
     "opd": ["teacher.model=teacher"],
 }
+REWARD = {
+    "environment.py": """
+from pathlib import Path
+WEIGHT = float((Path(__file__).parent / "weight.txt").read_text())
+def reward(completion):
+    from grading.letters import count
+    return count(completion) * WEIGHT + 0.5
+""",
+    "grading/letters.py": "from .scale import SCALE\ncount = lambda s: sum(map(str.isalpha, s)) / SCALE",
+    "grading/scale.py": "SCALE = 7.5",
+    "weight.txt": "1.5",
+}
+
+
+def write_reward():
+    for name, text in REWARD.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+
+
+@contextmanager
+def editing_the_reward(run, seed):
+    """From the moment that the run exists, its files are changed, half saved and deleted."""
+    chance, is_over = random.Random(seed), threading.Event()
+
+    def edit():
+        while not is_over.wait(chance.uniform(0, 0.05)):
+            if run.record_file.exists():
+                name, text = chance.choice(list(REWARD.items()))
+                changed = text.replace(".5", f".{chance.randrange(6, 10)}").replace(
+                    "alpha", "digit"
+                )
+                Path(name).write_text(chance.choice([changed, changed, changed[: len(text) // 2]]))
+                if chance.random() < 0.1:
+                    Path(name).unlink()
+
+    write_reward()
+    (thread := threading.Thread(target=edit)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def pytest_generate_tests(metafunc):
@@ -67,9 +113,11 @@ def await_moment(run, chance):
     return moment
 
 
-def start_and_kill(command, run, victim, chance):
+def start_and_kill(command, run, victim, chance, edits):
     """Returns None if, on a busy machine, the run got to its end first."""
+    edits.close()
     shutil.rmtree(run.path, ignore_errors=True)
+    edits.enter_context(editing_the_reward(run, chance.random()))
     with Forked(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as started:
         owner = psutil.Process(started.pid)
         backend = wait_until(lambda: backend_of(owner))
@@ -95,13 +143,15 @@ def test_a_killed_run_resumes_to_the_same_adapter(
     victim = ("flash", "everything", "the backend")[(seed + seed // 3) % 3]
     tiny.save_model(project / "teacher", "qwen3", seed=1)
     words = [*COMMON, *OWN[algorithm], f"train.seed={seed}"]
+    write_reward()
     unbroken = make_job(*words, "output=unbroken", algorithm=algorithm)
     train_here(unbroken)
     publish_adapter(unbroken.run, STEPS)
     run = RunDirectory(project / "killed")
 
     command = [sys.executable, "-m", "flash", "train", algorithm, *words, "output=killed"]
-    kills = (start_and_kill(command, run, victim, chance) for _ in range(4))
+    request.addfinalizer((edits := ExitStack()).close)
+    kills = (start_and_kill(command, run, victim, chance, edits) for _ in range(4))
     backend, account = next(filter(None, kills))
 
     if victim != "the backend":
@@ -109,6 +159,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(
         request.getfixturevalue("backend_here")
         resumed = flash("runs", "resume", "killed")
         assert resumed.code == 0, resumed.err
+        assert ("Your code has changed" in resumed.err) == (algorithm != "sft")
     first, second = run.record()["attempts"]
     assert (first["failure"], second["state"]) == ("infrastructure", "succeeded")
     assert untimed(run) == untimed(unbroken.run)

@@ -93,14 +93,12 @@ def _planned(loaded: LoadedConfig, observer: Observer) -> Iterator[tuple[Planned
     keep_secrets(loaded.config)
     # On several nodes, every one has to see the scratch folder.
     shared = host_folder() if loaded.config.worker.nodes > 1 else None
-    with (
-        nullcontext(Path(mkdtemp(dir=shared))) if shared else scratch_folder() as scratch,
-        backend_standing_by(loaded, scratch, observer.warn),
-    ):
-        loaded = staged(loaded, scratch)
-        with observer.reading() as on_rows:
-            planned = plan_and_check(loaded, scratch, will_train=True, on_rows=on_rows)
-        yield planned, scratch
+    with nullcontext(Path(mkdtemp(dir=shared))) if shared else scratch_folder() as scratch:
+        loaded = staged(loaded, scratch)  # First, since the wait for the cards may be long.
+        with backend_standing_by(loaded, scratch, observer.warn):
+            with observer.reading() as on_rows:
+                planned = plan_and_check(loaded, scratch, will_train=True, on_rows=on_rows)
+            yield planned, scratch
 
 
 def _observe(job: Job, work: Callable[[EventHandler], None], observer: Observer) -> None:

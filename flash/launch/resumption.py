@@ -78,7 +78,7 @@ class Resumption:
             words.append(f"train.steps={2 * step}")
         if self._is_out_of_patience():
             words.append("train.early_stop_patience=null")
-        return " ".join(words)
+        return " ".join(words + [UPDATE_FLAG] * self.update_code)
 
     def check(self, job: Job, planned: PlannedRun) -> None:
         self._warnings = self._recorded.check_inputs(job, planned) + self.edit_warnings()

@@ -8,6 +8,7 @@ from pathlib import Path
 from flash.redact import holds_secret, redact
 
 SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
+_SETTINGS_CHARACTERS = 1 << 16
 _INSTALLED = {
     f"{form(folder)}/"
     for folder in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
@@ -18,9 +19,12 @@ _SECRET_NAME = re.compile(
     rf"(?i)(?:^|[_.-])(?:{_WORDS})(?:$|[_.-])|^keys?(?:$|\.)|^id_[a-z0-9]+$"
     r"|\.(?:env|key|pem|p12|pfx|jks)$"
 )
+# A module such as password_game.py is judged by its text.
+_SECRET_MODULE = re.compile(
+    r"(?i)(?:my_|local_|_)?(?:secrets?|credentials|creds|(?:api_?)?keys)(?:_local)?\.\w+"
+)
 _SECRET_TEXT = re.compile(
     rf"(?i)(?:{_WORDS}|[_-]key)[\"']?\s*[:=]\s*[\"'](?=[\w+/=.-]*\d)[\w+/=.-]{{8,}}[\"']"
-    r"|PRIVATE KEY-----"
 )
 # Outside code, a value needs no quotes, and a key may have a file to itself.
 _SECRET_DATA = re.compile(
@@ -38,12 +42,11 @@ def is_local(path: str | Path) -> bool:
 
 def is_secret(name: str, content: bytes) -> bool:
     text = content.decode(errors="replace")
-    return bool(
-        _SECRET_NAME.search(name)
-        or _SECRET_TEXT.search(text)
-        or (not name.endswith(SCRIPT_SUFFIXES) and _SECRET_DATA.search(text))
-        or holds_secret(text)
-    )
+    if name.endswith(SCRIPT_SUFFIXES):
+        found = _SECRET_MODULE.fullmatch(name) or _SECRET_TEXT.search(text)
+    else:
+        found = _SECRET_NAME.search(name) or _SECRET_DATA.search(text[:_SETTINGS_CHARACTERS])
+    return bool(found) or "PRIVATE KEY-----" in text or holds_secret(text)
 
 
 def without_secrets(content: bytes) -> bytes:

@@ -57,6 +57,7 @@ class _Hooks:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self._first_path = snapshot, set(sys.path)
         self._written: set[Path] = set()
+        self._not_copied: set[Path] = set()
         self._own = (f"{snapshot.folder.parent}/", f"{snapshot.private}/")
         places = (snapshot.root, snapshot.working_folder)
         self._project = {one for place in places for one in (place, place.resolve())} - {Path("/")}
@@ -124,8 +125,11 @@ class _Hooks:
             return None
         if copy := self.snapshot.copy_of(path):
             return copy
-        is_input = self._is_in_project(path) and self._is_old(path)
-        return self.snapshot.keep_data(path) if is_input else None
+        if path in self._not_copied or not (self._is_in_project(path) and self._is_old(path)):
+            return None
+        if (copy := self.snapshot.keep_data(path)) is None:
+            self._not_copied.add(path)
+        return copy
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

@@ -1,5 +1,6 @@
-"""`python script.py FILE ...` runs FILE from the snapshot, even in a Python that lacks Flash."""
+"""Runs `FILE ...` or `-m MODULE ...` from the snapshot, even in a Python that lacks Flash."""
 
+import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -12,6 +13,11 @@ def main() -> None:
 
     del sys.argv[0]
     install_inherited()
+    if sys.argv[0] == "-m":
+        del sys.argv[0]
+        sys.path[0] = str(Path.cwd())
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = sys.argv[0]

@@ -110,6 +110,15 @@ class Snapshot:
         """The originals that differ from their copies, or are gone."""
         return [one for copy, one in self.originals().items() if not _is_same(copy, one)]
 
+    def edited(self) -> list[Path]:
+        """Those that were changed since this command started. It reads no others."""
+        found = []
+        for copy, original in self.originals().items():
+            with suppress(OSError):
+                if original.stat().st_mtime >= self.since and not _is_same(copy, original):
+                    found.append(original)
+        return found
+
     def differs_from(self, old: "Snapshot") -> bool:
         """By content, so that a file may be renamed. `old` may also hold what was imported late."""
         ours, theirs = ({_digest(copy) for copy in _files(one.folder)} for one in (self, old))

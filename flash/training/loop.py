@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from flash.algorithms.assembly import StartBackend, assemble
@@ -104,13 +103,9 @@ class _Loop:
         self._held_out.add(line)
 
     def _notice_edits(self) -> None:
-        if (snapshot := self._job.snapshot) is None:
-            return
-        with suppress(FileNotFoundError):  # A resume has told of those from before it.
-            changed = filter(Path.exists, snapshot.changed())
-            if edited := [path for path in changed if path.stat().st_mtime >= snapshot.since]:
-                advice = f"cancel the run, and resume it with {UPDATE_FLAG}"
-                self._events.warn("edits", edit_warning(snapshot, edited, advice))
+        if (snapshot := self._job.snapshot) and (edited := snapshot.edited()):
+            advice = f"cancel the run, and resume it with {UPDATE_FLAG}"
+            self._events.warn("edits", edit_warning(snapshot, edited, advice))
 
     def _save(self, only_as_best: bool = False) -> None:
         if self._saved < self._step:

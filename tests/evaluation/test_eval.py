@@ -29,8 +29,13 @@ def assert_sides_are_the_base_and_the_adapter(result, model, run):
 
 
 @here
-def test_it_scores_the_base_and_the_adapter(run, flash, tiny_model):
-    result = flash("eval", "letters", "eval.temperature=0", "--json").json
+def test_it_scores_the_base_and_the_adapter_with_the_runs_own_reward(run, flash, tiny_model):
+    run = api.Run(run.path.rename("letters"))  # This project is now a copy of the run's.
+    Path("environment.py").write_text("def reward(completion):\n    return 100")
+    assert run.evaluate({"environment": "environment.py"}, quiet=True).adapter.mean == 100
+    kept = flash("eval", "letters", "eval.temperature=0", "--json")
+    assert "environment.py. Flash goes on with the run's copy" in kept.err
+    result = kept.json
     assert_sides_are_the_base_and_the_adapter(result, tiny_model, run)
     assert (result["rows"], result["verdict"], result["step"]) == (16, "better", 8)
     changes = [row["difference"] for row in result["examples"]]

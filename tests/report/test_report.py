@@ -126,6 +126,16 @@ def test_what_models_and_users_wrote_stays_text(old_runs, opened):
     )
 
 
+def test_a_change_of_reward_is_marked_and_not_shown_as_progress(old_runs, opened):
+    step, new = {"loss": 0.1, "step_seconds": 1, "reward": 9}, {"code_version": 2}
+    lines = [{"step": 3, "eval_reward": 7}, {"step": 4, **step}, {"step": 4, "eval_reward": 8}]
+    jsonl.append(old_runs.metrics_file, [line | new for line in lines])
+    page = opened("killed")
+    assert page.locator("[data-metric=reward] .change").count() == 1
+    assert "reward 7.000 → 8.000, since step 3" in page.inner_text("main")
+    assert "changed after step 3" in page.inner_text("#warnings")
+
+
 def test_several_runs_are_overlaid_with_the_keys_that_differ(old_runs, opened):
     page = opened("killed", "finished")
     assert page.locator("[data-metric=loss] polyline").count() == 2

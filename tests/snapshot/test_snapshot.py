@@ -166,6 +166,8 @@ def test_secrets_are_read_but_not_copied(project, stage, start, tmp_path_factory
         ("hf_token.txt", "", True),
         ("client.py", "OPENAI_API_KEY = 'abcd1234efgh'", True),
         ("account.json", '{"type": "x", "private_key": "abc"}', True),
+        ("credentials.py", "", True),
+        ("password_game.py", "def reward(completion, password): ...", False),
         ("keywords.txt", "apple\npear\n", False),
         ("tokens.py", "eos_token = '<|endoftext|>'\nkey = os.environ['API_KEY']", False),
         ("rubric.txt", "The key point: be brief.", False),
@@ -186,11 +188,12 @@ def test_code_past_the_limit_is_refused_and_data_past_it_stays_in_place(
         stage()
 
 
-def test_an_environment_its_tools_and_its_server_run_from_the_copy(project, stage, start):
+@pytest.mark.parametrize("command", ["srv/server.py", f"{sys.executable} -u -m srv.server"])
+def test_an_environment_its_tools_and_its_server_run_from_the_copy(project, stage, start, command):
     server = """
         from pathlib import Path
         from mcp.server import MCPServer
-        import names
+        names = __import__('srv.names', fromlist='*') if __package__ else __import__('names')
         server = MCPServer("shop")
         word = (Path(__file__).parent / "word.txt").read_text()
         server.tool(name=f"{names.NAME}_{word}")(lambda: 1)
@@ -200,7 +203,8 @@ def test_an_environment_its_tools_and_its_server_run_from_the_copy(project, stag
     game = "import flash\nclass Game(flash.Environment):\n    def score(self): return 1"
     files = {"environment.py": game, "tools.py": "def add(a: int): ...", "srv/server.py": server}
     write(project, files | {"srv/names.py": "NAME = 'old'", "srv/word.txt": "word"})
-    loaded = stage("tools.functions=tools.py", f"tools.mcp={sys.executable} srv/server.py")
+    loaded = stage("tools.functions=tools.py", f"tools.mcp={command}")
+    assert " -m " not in command or start(loaded).environments.info  # As a run's first check does.
     write(project, dict.fromkeys([*files, "srv/names.py"], "half an edit"))
     info = start(loaded).environments.info
     assert [tool["function"]["name"] for tool in info.tools] == ["add", "old_word"]

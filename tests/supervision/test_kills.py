@@ -31,7 +31,7 @@ COMMON = [
     *("train.schedule=cosine", "train.warmup_steps=3", "supervisor.retry_seconds=0"),
 ]
 OWN = {
-    "sft": ["train.batch_size=10"],
+    "sft": ["train.batch_size=10", "environment=null"],
     "grpo": ["grpo.kl_coef=0.05", "grpo.updates_per_step=2"],
     "opd": ["teacher.model=teacher"],
 }
@@ -43,7 +43,10 @@ def reward(completion):
     from grading.letters import count
     return count(completion) * WEIGHT + 0.5
 """,
-    "grading/letters.py": "from .scale import SCALE\ncount = lambda s: sum(map(str.isalpha, s)) / SCALE",
+    "grading/letters.py": """
+from .scale import SCALE
+def count(text): return sum(map(str.isalpha, text)) / SCALE
+""",
     "grading/scale.py": "SCALE = 7.5",
     "weight.txt": "1.5",
 }

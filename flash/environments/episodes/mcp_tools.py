@@ -53,7 +53,12 @@ def _from_snapshot(words: list[str]) -> list[str]:
         return words
     if re.fullmatch(r"python[\d.]*", Path(words[0]).name):
         first = next((n for n, word in enumerate(words) if n and word not in ("-u", "-B")), 0)
-        if words[first].endswith(".py") and snapshot.holds(Path(words[first])):
+        file = Path(words[first])
+        if words[first] == "-m" and words[first + 1 :]:
+            package = Path(*words[first + 1].split("."))
+            files = (package / "__main__.py", Path(f"{package}.py"))
+            file = next((one for one in files if one.is_file() or snapshot.holds(one)), file)
+        if file.suffix == ".py" and (file.is_file() or snapshot.holds(file)):
             return [*words[:first], script.__file__, *words[first:]]
     changed = set(map(str, snapshot.changed()))
     return [str(snapshot.keep_code(Path(w))) if is_script(w) and w in changed else w for w in words]

@@ -25,7 +25,7 @@ class Answers:
         self._chat, self._reader, self._prompt, self._body = chat, reader, prompt, body
         self._stops: list[str] = body.get("stop", [])
         # A token holds at least a byte, so no more than these can belong to a stop string.
-        self._held = max((len(stop.encode(errors="replace")) for stop in self._stops), default=0)
+        self._held = max((len(stop.encode()) for stop in self._stops), default=0)
         self._tokens: dict[int, list[int]] = defaultdict(list)
         self._last_read: dict[int, int] = defaultdict(int)
         self._sent: dict[int, Reply] = defaultdict(lambda: Reply(""))

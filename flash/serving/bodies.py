@@ -10,7 +10,6 @@ from flash.serving.fields import FOR_THE_PROMPT, KINDS, NEEDS_VLLM, NO_EFFECT, U
 from flash.serving.spec import BASE, ServerSpec
 
 Body = dict[str, Any]
-MOST_STOPS, LONGEST_STOP = 256, 1024
 
 
 class Refusal(Exception):
@@ -42,6 +41,8 @@ def completed(raw: bytes, is_chat: bool, spec: ServerSpec) -> Body:
         raise Refusal(f"There is no such model. Use '{spec.name}' or '{BASE}'.", 404, "model")
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
+    if body["top_p"] == 0:  # The likeliest token alone, which vLLM takes only in these terms.
+        body |= {"top_p": 1, "top_k": 1}
     for key, harmless in UNSUPPORTED.items():
         if body.pop(key, harmless) != harmless:
             fix = "Use 'tools' and 'tool_choice'" if key.startswith("function") else "Leave it out"
@@ -53,7 +54,8 @@ def completed(raw: bytes, is_chat: bool, spec: ServerSpec) -> Body:
     _check_token_ids(body, spec)
     body["stop_token_ids"] = sorted({*spec.end_tokens, *body.get("stop_token_ids", ())})
     if "stop" in body:
-        return body | {"stop": _stops(body["stop"])}
+        stops = [body["stop"]] if isinstance(body["stop"], str) else body["stop"]
+        return body | {"stop": list(filter(None, stops))}
     # The run's own stop string stays in the text, as it did for the reward.
     return (
         {"stop": rollout.stop, "include_stop_str_in_output": True} if rollout.stop else {}
@@ -70,13 +72,6 @@ def _checked(key: str, value: Any) -> Any:
         raise refuse(key, f"should be {words}.") from None
     # A checked object would lose its other keys.
     return value if key in ("tools", "stream_options") else checked
-
-
-def _stops(given: str | list[str]) -> list[str]:
-    stops = [stop for stop in ([given] if isinstance(given, str) else given) if stop]
-    if len(stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in stops):
-        raise refuse("stop", f"takes up to {MOST_STOPS} strings of {LONGEST_STOP:,} characters.")
-    return stops
 
 
 def _check_token_ids(body: Body, spec: ServerSpec) -> None:

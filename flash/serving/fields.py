@@ -38,6 +38,7 @@ def _number(low: float, high: float, kind: type = float) -> tuple[Any, str]:
     return Annotated[kind, Field(ge=low, le=high)], f"{name} from {low:,} to {high:,}"
 
 
+_STOP = Annotated[str, Field(max_length=1024)]
 _FLAG = (bool, "true or false")
 _KINDS: dict[str, tuple[Any, str]] = {
     "temperature": _number(0, 100),
@@ -56,7 +57,10 @@ _KINDS: dict[str, tuple[Any, str]] = {
         ],
         "an object that gives token ids a number from -100 to 100",
     ),
-    "stop": (str | list[str], "a string or a list of strings"),
+    "stop": (
+        _STOP | Annotated[list[_STOP], Field(max_length=256)],
+        "valid text of up to 1,024 characters, or a list of up to 256 such strings",
+    ),
     "stop_token_ids": (list[NonNegativeInt], "a list of token ids"),
     "stream": _FLAG,
     "stream_options": (_StreamOptions, "an object, where 'include_usage' is true or false"),

@@ -36,6 +36,8 @@ class Gate:
         self._key, self._started = os.environ.get(KEY_VARIABLE, ""), int(time.time())
         self._chat = chat or self._spec.load_chat()
         self._writer, self._reader = PromptWriter(self._chat, self._spec), ReplyReader(self._chat)
+        added = self._chat.tokenizer.added_tokens_decoder
+        self._special = {token.content: index for index, token in added.items() if token.special}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -79,6 +81,9 @@ class Gate:
         """There is no prompt where vLLM writes its own."""
         body = completed(raw, is_chat, self._spec)
         check_size(body, self._spec)
+        # Special tokens are not in an answer's text, so as stop strings they act by their ids.
+        named = (self._special[stop] for stop in body.get("stop", ()) if stop in self._special)
+        body["stop_token_ids"] = sorted({*body["stop_token_ids"], *named})
         steers_vllm = any(body.get(key, usual) != usual for key, usual in VLLM_RENDERS.items())
         if self._spec.extra_words is not None and (
             not is_chat or steers_vllm or self._spec.has_vllm_chat_flag

@@ -78,6 +78,9 @@ class Tools:
         except EpisodeError as error:
             self.close()
             raise InputError(f"The run's tools failed: {error}") from None
+        except KeyboardInterrupt:
+            self._episode = None  # Its call still runs, and would answer the next one.
+            raise
         pairs = zip(asked, answer.replies, strict=True)
         return [reply | {"tool_call_id": call["id"]} for call, reply in pairs]
 

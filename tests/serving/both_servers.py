@@ -124,6 +124,7 @@ def test_reasoning_that_the_prompt_opened_is_no_answer(client, script, stream):
         ("one, two", ["", "two", ", t"], "one"),
         ("one\n\nQ: two", "Q: ", "one\n\n"),
         ("one<|endoftext|>two", None, "one"),
+        ("one<|im_start|>two", "<|im_start|>", "one"),
     ],
 )
 def test_an_answer_ends_before_a_stop_or_at_an_end_token(client, script, stream, said, stop, text):
@@ -144,7 +145,12 @@ def test_a_plain_completion_ends_before_its_stop(client, script, stream):
 
 def test_a_stream_ends_with_its_usage_when_asked(client, script):
     script.says("Low.")
-    fields = {"stream": True, "stream_options": {"include_usage": True}, "user": "someone"}
+    fields = {
+        "top_p": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "user": "someone",
+    }
     *chunks, last = client.chat.completions.create(model="adapter", messages=QUESTION, **fields)
     assert [chunk.choices[0].delta.content for chunk in chunks[1:5]] == list("Low.")
     assert not last.choices and last.usage.completion_tokens == 5
@@ -186,6 +192,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenised(client):
     "field, value",
     [
         ("stop", 5),
+        ("stop", "\udcff"),
         ("stop", ["a" * 2000]),
         ("logit_bias", {"a": 1}),
         ("logit_bias", {"5": 101}),

@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
+from tempfile import gettempdir
 from types import CodeType
 from typing import Any
 
@@ -112,10 +113,15 @@ class _Hooks:
         """A reward may write the model's answer to a file, and import that."""
         if path in self._written:
             return True
-        return not (self.snapshot.holds(path) or self._is_in_project(path) or self._is_old(path))
+        is_temporary = path.is_relative_to(gettempdir()) and not self._is_in_project(path)
+        return is_temporary and not (self.snapshot.holds(path) or self._is_old(path))
 
     def _open(self, file: Any, mode: str = "r", *arguments: Any, **named: Any) -> Any:
-        if isinstance(file, str | os.PathLike) and set(mode) <= set("rbt"):
+        if (
+            isinstance(file, str | os.PathLike)
+            and set(mode) <= set("rbt")
+            and "opener" not in named
+        ):
             with suppress(OSError, ValueError):
                 file = self._copy_to_read(_absolute(file)) or file
         return _open(file, mode, *arguments, **named)
@@ -134,8 +140,10 @@ class _Hooks:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             names = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
-        elif event in ("os.rename", "os.remove", "os.truncate"):
-            names = arguments[: 2 if event == "os.rename" else 1]
+        elif event in ("os.rename", "os.remove"):
+            # Each name has a folder's number, such as rmtree gives, or -1 for the working folder.
+            half = len(arguments) // 2
+            names = tuple(arguments[n] for n in range(half) if arguments[half + n] == -1)
         else:
             return
         for name in names:

@@ -63,7 +63,7 @@ def test_edits_count_only_when_asked_for_and_the_step_is_marked(project, grpo, f
     assert flash("runs", "show", "--json").json["code_changes"] == [3]
     again = api.Run(run.path).samples(3, "eval")
     assert [sample["parts"]["bonus"] for sample in again] == [-100] * 16
-    assert "Your code has changed" not in flash("runs", "resume", "a/step-4").err
+    assert stored_snapshot(run).changed() == []
 
     edit(project / "helper.py", "-100", "7")
     words = ("train.steps=6", "train.early_stop_patience=null")

@@ -94,7 +94,14 @@ def test_each_way_to_import_gets_the_copy_and_files_beside_it_are_found(project,
 
 
 def test_a_module_that_nothing_foretells_comes_in_one_version(project, stage, start):
-    late = "import importlib\ndef reward(completion): return importlib.import_module(completion).X"
+    late = """
+        import importlib, pathlib, tempfile
+
+        def reward(completion):
+            with tempfile.TemporaryDirectory() as sandbox:
+                pathlib.Path(sandbox, "late.py").touch()
+            return importlib.import_module(completion).X
+    """
     write(project, {"environment.py": late, "late.py": "X = 1"})
     loaded = stage()
     first, second = start(loaded), start(loaded)

@@ -22,6 +22,13 @@ def split_reasoning(message: Message, reads_tags: bool) -> tuple[str, Message]:
     return reasoning, rest | {"content": answer.lstrip()}
 
 
+def whole_and_answer(completion: str) -> list[str]:
+    """The text, and also what follows its reasoning if it starts with some."""
+    before, closed, answer = completion.partition(CLOSE)
+    is_leading = closed and OPEN not in before.lstrip().removeprefix(OPEN)
+    return [completion, answer.lstrip()] if is_leading else [completion]
+
+
 def may_reason(message: Message) -> bool:
     """A quick test, which most turns fail."""
     return not message.keys().isdisjoint(FIELDS) or CLOSE in (message.get("content") or "")

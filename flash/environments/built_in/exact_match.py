@@ -7,6 +7,7 @@ from typing import Any
 
 from flash.config.reward_parts import ExactMatchPart
 from flash.data.cells import as_text, is_empty
+from flash.data.reasoning import whole_and_answer
 from flash.environments.scorer import Check
 
 
@@ -25,7 +26,11 @@ def _matches(part: ExactMatchPart, completion: str, answer: Any) -> bool | None:
         return None
     # Of the number 1.50, both that spelling and 1.5 are right.
     accepted |= {str(each) for each in listed if isinstance(each, float) and not is_empty(each)}
-    if part.extract:
-        found = list(re.finditer(part.extract, completion, re.DOTALL))
-        completion = (found[-1][1 if found[-1].re.groups else 0] or "") if found else ""
-    return plain(completion) in accepted
+    return any(plain(_extracted(part, text)) in accepted for text in whole_and_answer(completion))
+
+
+def _extracted(part: ExactMatchPart, text: str) -> str:
+    if not part.extract:
+        return text
+    found = list(re.finditer(part.extract, text, re.DOTALL))
+    return (found[-1][1 if found[-1].re.groups else 0] or "") if found else ""

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from flash.config.documents import read_document
 from flash.config.reward_parts import JsonSchemaPart
 from flash.data.cells import is_empty, unpacked
+from flash.data.reasoning import whole_and_answer
 from flash.environments.built_in import library
 from flash.environments.scorer import Check
 from flash.environments.scores import CannotScore
@@ -37,12 +38,14 @@ def _fits_own_schema(completion: str, schema: Any) -> bool | None:
 
 
 def _fits(completion: str, validator: Any) -> bool:
-    fenced = _FENCED.fullmatch(completion.strip())
-    try:
-        value = json.loads(fenced[1] if fenced else completion, parse_constant=_not_json)
-    except (ValueError, RecursionError):
-        return False
-    return bool(validator.is_valid(value))
+    for text in whole_and_answer(completion):
+        fenced = _FENCED.fullmatch(text.strip())
+        try:
+            value = json.loads(fenced[1] if fenced else text, parse_constant=_not_json)
+        except (ValueError, RecursionError):
+            continue
+        return bool(validator.is_valid(value))
+    return False
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -74,6 +74,14 @@ def test_a_missing_library_is_named(monkeypatch):
         ({"extract": "<a>(.*?)</a>"}, "<a>1</a> no, <a>\n2</a>", "2", 1),
         ({"extract": "<a>(.*?)</a>"}, "2", "2", 0),
         ({}, "", "", None),
+        ({}, "<think>\nRome?\n</think>\n\nParis", "Paris", 1),
+        ({}, "The prompt opened this.</think>Paris", "Paris", 1),
+        ({}, "<think>Paris</think>Rome", "Paris", 0),
+        ({}, "<think>Paris", "Paris", 0),
+        ({}, "Rome <think>no</think>Paris", "Paris", 0),
+        ({}, "<think>a</think>b", "<think>a</think>b", 1),
+        ({"extract": r"^\d+"}, "<think>1</think>\n2 apples", "2", 1),
+        ({"extract": "<think>(.*)</think>"}, "<think>1</think>2", "1", 1),
     ],
 )
 def test_exact_match(reward, options, completion, answer, value):
@@ -152,10 +160,12 @@ def test_json_schema(reward, tmp_path):
     (tmp_path / "shape.json").write_text(json.dumps(schema))
     good = ['{"age": 3}', '```json\n{"age": 3}\n```\n']
     bad = ['{"age": "3"}', '{"age": NaN}', 'Here: {"age": 3}', "[" * 100_000, ""]
+    good += [f"<think>{{}}</think>\n{text}" for text in good] + ['{"age": 3, "x": "</think>"}']
+    bad += ['<think>{"age": 3}</think>', '<think>{"age": 3}']
     for options in ({"schema": schema}, {"schema": "shape.json"}, {"column": "shape"}):
         loaded = reward({"json_schema": options})
         scores = loaded.score_group(example(shape=json.dumps(schema)), good + bad)
-        assert [score.value for score in scores] == [1, 1, 0, 0, 0, 0, 0]
+        assert [score.value for score in scores] == [1] * len(good) + [0] * len(bad)
     assert Reward("json_schema").score_group(example(), ["[1]", "[1"]) == [Score(1), Score(0)]
 
 

@@ -15,7 +15,7 @@ from flash.config.reward import task_part
 from flash.config.reward_parts import TASK_PREFIX
 from flash.config.schema import RunConfig
 from flash.data.chat import Chat
-from flash.redact import redact
+from flash.redact import holds_secret
 
 SETTINGS = (
     *("data", "eval.max_rows", "train.max_tokens"),
@@ -39,7 +39,7 @@ def recipe_key(config: RunConfig, chat: Chat, *arguments: object) -> str | None:
     tokenizer = chat.tokenizer
     # A tokenizer written in Python cannot be described, and a secret is never written down.
     is_plain = tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers.")
-    if not is_plain or redact(settings) != settings:
+    if not is_plain or holds_secret(settings):
         return None
     package = Path(__file__).parents[1]
     code = [path for pattern in _CODE for path in sorted(package.glob(pattern))]

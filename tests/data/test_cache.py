@@ -126,6 +126,12 @@ def test_nothing_is_kept_where_it_would_be_unsafe_or_unwanted(prepared, cache, m
         prepared()
 
 
+def test_a_password_that_is_a_plain_word_does_not_turn_the_cache_off(prepared, secret):
+    secret("POSTGRES_PASSWORD", "postgres")
+    prompts = ["You know postgres."] * 2 + ["The password: postgres"] * 2
+    assert [prepared(system_prompt=one)[1] for one in prompts] == [False, True, False, False]
+
+
 def test_what_only_a_resume_accepts_serves_only_resumes(cache, tmp_path, tokenizer):
     tiny.write_rows(tmp_path / "train.jsonl", [*ROWS, {"prompt": "Empty?", "answer": "[]"}])
     tokenised = []

@@ -28,7 +28,7 @@ _TOKEN_SHAPES = {
     "ghp_": r"[A-Za-z0-9]{30,}",
     "github_pat_": r"\w{30,}",
     "AKIA": r"[A-Z0-9]{16}\b",
-    "eyJ": r"[\w-]{10,4096}+\.eyJ[\w-]{10,}\.[\w-]{10,}",
+    "eyJ": r"[\w-]{10,4096}\.eyJ[\w-]{10,}\.[\w-]{10,}",
 }
 # Where a word starts, also after an escape such as \n or %20.
 _START = r"(?:\b|(?<=\\[nrt])|(?<=%\w\w)|(?<=\\u\w{4}))"

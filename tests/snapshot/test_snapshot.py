@@ -1,9 +1,11 @@
 """What the user's processes get from a snapshot, whatever happens to the originals."""
 
 import shutil
+import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,7 @@ from flash.data.store import Example
 from flash.environments.pools import start_pools
 from flash.errors import InputError
 from flash.launch.snapshots import staged
-from flash.snapshot import store
+from flash.snapshot import script, store
 from flash.snapshot.files import is_secret
 
 KEY = "sk-" + "made0up" * 4
@@ -216,3 +218,13 @@ def test_an_environment_its_tools_and_its_server_run_from_the_copy(project, stag
     info = start(loaded).environments.info
     assert [tool["function"]["name"] for tool in info.tools] == ["add", "old_word"]
     assert "score" in info.methods
+
+
+@pytest.mark.parametrize("version, said", [("3.10", "served"), ("3.9", "must be 3.10 or newer")])
+def test_a_servers_own_python_may_be_older_than_flashs(tmp_path, version, said):
+    installed = sorted(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"))
+    if not (python := installed[0] if installed else shutil.which(f"python{version}")):
+        pytest.skip(f"needs Python {version}")
+    write(tmp_path, {"server.py": "raise SystemExit('served')"})
+    command = [python, "-B", script.__file__, tmp_path / "server.py"]
+    assert said in subprocess.run(command, capture_output=True, text=True, check=False).stderr

@@ -17,6 +17,10 @@ class Origins:
     """Keys set over the file, and what set them."""
     snapshot: Snapshot | None = None
     """Has the content of the code that the config names, whose originals may have changed."""
+    replaced_snapshot: Snapshot | None = None
+    """The run's own, when the user's files are taken in its place."""
+    idle: tuple[str, ...] = ()
+    """The starts of keys that a resumed run never reads, so their files may be gone."""
 
     def place(self, key: str) -> str:
         """'flash.yaml:7' or 'command line', from the key or the nearest section around it."""

@@ -19,7 +19,7 @@ from flash.config.reward import parts_of
 from flash.config.reward_parts import BUILT_INS, TASK_PREFIX, FunctionPart, JsonSchemaPart, Part
 from flash.config.reward_parts import split_environment as split_environment
 from flash.config.schema import RunConfig
-from flash.errors import suggest
+from flash.errors import InputError, suggest
 from flash.snapshot.files import SCRIPT_SUFFIXES
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
@@ -41,6 +41,10 @@ def resolve_paths(config: RunConfig, origins: Origins, only: tuple[str, ...] = (
             return value
         try:
             return resolve(_Resolver(key, origins), value)
+        except InputError:
+            if key.startswith(origins.idle) and Path(value).is_absolute():
+                return value
+            raise
         except (OSError, ValueError) as error:
             raise origins.refuse(key, f"'{key}' is not a usable path: {error}.") from None
 

@@ -55,7 +55,7 @@ def keep_secrets(config: RunConfig) -> None:
 
 def idle_keys(algorithm: str, config: RunConfig) -> list[str]:
     """Warnings for keys that were set and will have no effect."""
-    ignored = _changed(config, _unread_keys(algorithm_spec(algorithm)))
+    ignored = _changed(config, unread_keys(algorithm_spec(algorithm)))
     if "environment" in ignored and config.data.train.startswith(TASK_PREFIX):
         ignored.remove("environment")
     warnings = [f"{algorithm.upper()} ignores {', '.join(ignored)}."] if ignored else []
@@ -71,7 +71,7 @@ def episode_keys(config: RunConfig) -> str:
     return ", ".join(_changed(config, ("rollout.max_turns", "rollout.max_turn_tokens", "tools")))
 
 
-def _unread_keys(spec: AlgorithmSpec) -> list[str]:
+def unread_keys(spec: AlgorithmSpec) -> list[str]:
     sections = filter(None, (algorithm_spec(name).section for name in ALGORITHMS))
     is_read = {
         **dict.fromkeys(("train.batch_size", "train.max_tokens"), not spec.generates),

@@ -98,7 +98,8 @@ def _scoring(job: Job) -> Record:
         return checksum((job.snapshot and job.snapshot.copy_of(file)) or file)
 
     reward = _reward(reward_of(job.algorithm, job.config), content)
-    tools = list(map(content, tool_files(job.config)))
+    generates = algorithm_spec(job.algorithm).generates
+    tools = list(map(content, tool_files(job.config))) if generates else []
     return dict(redact_values({"environment": reward, "tools": tools}))
 
 
@@ -275,9 +276,11 @@ class RecordedInputs:
     def scoring_change(self, job: Job) -> str | None:
         """Says what the config names that scores otherwise than before, if anything does."""
         now, before = _scoring(job), self._fingerprints
-        if before and before["environment"] != now["environment"]:
+        if not (before and algorithm_spec(job.algorithm).generates):
+            return None
+        if before["environment"] != now["environment"]:
             return "The reward has changed"
-        if before and before.get("tools", []) != now["tools"]:
+        if before.get("tools", []) != now["tools"]:
             return "The tools have changed"
         return None
 

@@ -4,15 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from flash.config.algorithms import algorithm_spec
 from flash.config.load import Draft, LoadedConfig, load_draft
 from flash.config.paths import code_files
+from flash.config.rules import unread_keys
 from flash.errors import InputError
 from flash.launch.oom_replan import changes
 from flash.launch.planning import PlannedRun
 from flash.launch.records import RecordedInputs, dotted, job_record, write_inputs
 from flash.launch.recovery import Recovery
 from flash.launch.relocation import stored_draft
-from flash.launch.snapshots import edit_warnings, save_snapshot, stored_snapshot, with_snapshot
+from flash.launch.snapshots import (
+    edit_warnings,
+    save_snapshot,
+    stored_snapshot,
+    with_current_code,
+    with_snapshot,
+)
 from flash.remote.hosting import host_folder
 from flash.runs.catalog import summarize
 from flash.runs.checkpoints import damage, newest_intact, set_aside
@@ -170,5 +178,7 @@ class Resumption:
         if "data.ignore_image_column" not in written.keys() | given:
             own["data.ignore_image_column"] = "true"  # Likewise.
         assignments = [*assignments, *(f"{key}={value}" for key, value in own.items())]
-        draft = with_snapshot(stored, None if self.update_code else self._snapshot)
-        return load_draft(self._summary["algorithm"], draft.assigned(assignments))
+        draft = (with_current_code if self.update_code else with_snapshot)(stored, self._snapshot)
+        idle = tuple(unread_keys(algorithm_spec(algorithm := self._summary["algorithm"])))
+        draft = replace(draft, origins=replace(draft.origins, idle=idle))
+        return load_draft(algorithm, draft.assigned(assignments))

@@ -47,6 +47,11 @@ def with_snapshot(draft: Draft, snapshot: Snapshot | None) -> Draft:
     return replace(draft, origins=replace(draft.origins, snapshot=snapshot))
 
 
+def with_current_code(draft: Draft, stored: Snapshot | None) -> Draft:
+    """The user's files as they are now take the place of the run's snapshot."""
+    return replace(draft, origins=replace(draft.origins, snapshot=None, replaced_snapshot=stored))
+
+
 def names_code(keys: Iterable[str]) -> bool:
     """Whoever names a file again wants it as it is now."""
     return any(
@@ -62,7 +67,8 @@ def staged(loaded: LoadedConfig, scratch: Path) -> LoadedConfig:
     stored, snapshot = loaded.origins.snapshot, None
     if files:
         folder, private, root = scratch / "code" / "files", scratch / "private", files[0].parent
-        snapshot = Snapshot(folder, private, root, root, Path.cwd(), time.time())
+        working_folder = _working_folder(files, loaded.origins.replaced_snapshot)
+        snapshot = Snapshot(folder, private, root, root, working_folder, time.time())
         with explaining_os_errors("Your code cannot be copied for the run"):
             if stored:
                 stored.copy_to(folder)
@@ -72,6 +78,13 @@ def staged(loaded: LoadedConfig, scratch: Path) -> LoadedConfig:
                 if not snapshot.holds(file) and file.is_file():
                     keep_with_imports(snapshot, file)
     return replace(loaded, origins=replace(loaded.origins, snapshot=snapshot))
+
+
+def _working_folder(files: list[Path], replaced: Snapshot | None) -> Path:
+    """An edited file's relative paths lead where they did, wherever the command is given."""
+    if replaced and any(map(replaced.holds, files)) and replaced.working_folder.is_dir():
+        return replaced.working_folder
+    return Path.cwd()
 
 
 def save_snapshot(job: Job) -> Job:

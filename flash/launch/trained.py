@@ -14,7 +14,7 @@ from flash.config.rules import token_limit
 from flash.config.schema import RunConfig
 from flash.errors import InputError
 from flash.launch.relocation import stored_draft
-from flash.launch.snapshots import names_code, stored_snapshot, with_snapshot
+from flash.launch.snapshots import names_code, stored_snapshot, with_current_code, with_snapshot
 from flash.models.adapter_spec import CONFIG_FILE, WEIGHTS_FILE
 from flash.remote.current import Warn, find_current_run
 from flash.runs.catalog import named_step, summarize
@@ -86,7 +86,7 @@ class Trained:
                     f"{key} has no effect on this command. These do: {', '.join(usable)}."
                 )
         if names_code(draft.origins.on_top):
-            draft = with_snapshot(draft, None)
+            draft = with_current_code(draft, stored_snapshot(self.run))
         return replace(self, draft=draft)
 
     def fingerprints(self) -> Record:

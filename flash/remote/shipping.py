@@ -115,9 +115,9 @@ def _part(job: str, number: int) -> str:
 
 
 def _files_of(key: str, value: str, loaded: LoadedConfig) -> Iterable[Path]:
+    if key.startswith((*_CODE_KEYS, *loaded.origins.idle)) and not Path(value).exists():
+        return []  # The run has a copy, or no use for it.
     if key.startswith(_CODE_KEYS):
-        if not Path(value).exists():
-            return []  # The run has a copy.
         is_run = (
             algorithm_spec(loaded.algorithm).generates and Path(value).suffix in SCRIPT_SUFFIXES
         )

@@ -98,6 +98,36 @@ def test_a_copied_or_moved_project_uses_only_its_own_files(
     assert bonuses(RunDirectory(moved / "runs" / "a")) == [0, 0, 5, 5]
 
 
+def test_edited_code_keeps_the_runs_folder_wherever_the_command_is_given(
+    project, grpo, flash, monkeypatch
+):
+    (project / "helper.py").write_text("BONUS = int(open('bonus.txt').read())")
+    (project / "bonus.txt").write_text("1")
+    run = grpo("train.steps=1", "data.eval=null")
+    (project / "bonus.txt").write_text("2")
+    (elsewhere := project / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+
+    assert flash("runs", "rescore", run.path, "--json").json["after"]["parts"] == {"bonus": 2}
+    assert flash("runs", "resume", run.path, "train.steps=2", "--update-code").code == 0
+    assert bonuses(run) == [1, 2] and not list(elsewhere.iterdir())
+
+    (elsewhere / "other.py").write_text("def reward(completion): return int(open('n').read())")
+    (elsewhere / "n").write_text("9")
+    other = flash("runs", "rescore", run.path, "environment=other.py", "--json")
+    assert other.json["after"]["mean"] == 9
+
+
+def test_a_resume_needs_no_file_that_its_algorithm_ignores(project, train, flash):  # noqa: F811
+    (project / "tools.py").touch()
+    train("a", "train.steps=1", "tools.functions=tools.py")
+    for name in ("environment.py", "tools.py"):
+        (project / name).unlink()
+    resumed = flash("runs", "resume", "train.steps=2", "--json").json
+    assert (resumed["step"], resumed["code_changes"]) == (2, [])
+    assert "environment.py, which does not exist" in flash("train", "sft").err
+
+
 @pytest.mark.parametrize(
     "run_now, project_now",
     [("deep/er/runs/a", "deep/er"), ("old/runs/b", "old"), ("old/archive/x/a", "old")],

@@ -18,6 +18,7 @@ from flash.environments.episodes.spec import episode_spec
 from flash.errors import InputError
 from flash.launch.records import require_secrets
 from flash.launch.relocation import stored_draft
+from flash.launch.snapshots import stored_snapshot, with_current_code
 from flash.runs.catalog import summarize
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Record
@@ -81,7 +82,7 @@ class Request:
 
     def _as_trained(self) -> Draft:
         """Only the keys that lead to rows and rewards, so that the model need not be here."""
-        draft = stored_draft(self.run)
+        draft = with_current_code(stored_draft(self.run), stored_snapshot(self.run))
         given = {key: draft.given.get(key) for key in ("environment", "reward", "data", "eval")}
         # config.yaml may have been edited since. In Flash 0.1.0, an image was any other column.
         recorded = read_object(self.run, "inputs.json").get("config") or self.stored_config

@@ -33,7 +33,7 @@ _LIBRARIES = (
 
 def recipe_key(config: RunConfig, chat: Chat, *arguments: object) -> str | None:
     """Of all but the rows. None where the result must not be kept."""
-    # The template counts by its text, since a resume reads the run's own copy.
+    # The template counts by its text, wherever its file is.
     data = config.data.model_copy(update={"chat_template": None})
     settings = repr(attrgetter(*SETTINGS)(config.model_copy(update={"data": data})))
     tokenizer = chat.tokenizer

@@ -93,7 +93,10 @@ def test_the_kl_reference_stays_the_start_even_if_that_has_gone(train, flash):
 
     assert flash("runs", "resume", moved.path, "train.steps=4").code == 0
 
-    assert untimed(moved) == untimed(longer)
+    # Each sample records the run's length at its time.
+    metrics, samples, weights = untimed(moved)
+    samples = samples.replace('"max_steps": 2', '"max_steps": 4')
+    assert (metrics, samples, weights) == untimed(longer)
     assert next(line for line in moved.metrics() if line["step"] == 3)["kl"] > 1e-4
 
 

@@ -9,7 +9,7 @@ EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotat
 SEED ?= 0
 VLLM := $(if $(filter Linux,$(shell uname)),.venv/vllm/.installed)
 # What vLLM imports as far as Flash uses it, beyond requirements/dev.txt.
-VLLM_NEEDS := apache-tvm-ffi cbor2 compressed-tensors einops llguidance loguru \
+VLLM_NEEDS := apache-tvm-ffi cbor2 einops llguidance \
 	model-hosting-container-standards msgspec openai-harmony partial-json-parser prometheus-client \
 	prometheus-fastapi-instrumentator py-cpuinfo pybase64 pyzmq torchvision uvloop watchfiles xgrammar
 

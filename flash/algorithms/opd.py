@@ -173,6 +173,12 @@ def _rules(config: RunConfig) -> list[Rule]:
             "remove them.",
         ),
         (
+            teacher.url is not None and teacher.quantization != "none",
+            "teacher.quantization",
+            "teacher.quantization is for a local teacher, and this one is behind teacher.url. "
+            "Remove one of them.",
+        ),
+        (
             mixes_reward and config.rollout.group_size < 2,
             "rollout.group_size",
             "mixing in a reward compares the completions of a prompt, so it needs at least 2. "

@@ -7,6 +7,7 @@ from typing import Any
 RENAMED = {
     "model": "base_model model_name model_name_or_path model_id model.path partial_pretrain",
     "revision": "model_revision revision_of_model",
+    "quantization": "load_in_4bit load_in_8bit load_in_fp8 quantization_bit quantization_config",
     "output": "output_dir default_local_dir",
     "environment": "reward_funcs reward_weights custom_reward_function.path "
     "custom_reward_function.name custom_reward_function environment_factory",

@@ -8,6 +8,8 @@ from flash.config.fields import Float, Int, OneOrSeveral, Section, Text, Texts
 from flash.config.reward import EnvironmentValue, RewardConfig
 from flash.config.worker import WorkerConfig
 
+Quantization = Literal["none", "fp8", "4bit"]
+
 
 class DataConfig(Section):
     """The rows to learn from, and how a row becomes a conversation."""
@@ -216,6 +218,8 @@ class TeacherConfig(Section):
     revision: Text | None = None
     """The branch, tag or commit of a Hub teacher, or with `url` of its tokenizer. Unset: `main`.
     The run records the commit."""
+    quantization: Quantization = "none"
+    """Hold a local teacher's linear layers in 8 or 4 bits, as `quantization` does the student's."""
     url: Text | None = None
     """An OpenAI-compatible endpoint that returns prompt log-probabilities, as vLLM's does."""
     tokenizer: Text | None = None
@@ -338,6 +342,9 @@ class RunConfig(Section):
     revision: Text | None = None
     """A Hub model's branch, tag or commit. Unset: `main`. The run
     [records the commit](runs.md#the-models-commit), and keeps to it."""
+    quantization: Quantization = "none"
+    """Hold the base's linear layers in 8 or 4 bits, to fit a larger model. A checkpoint that is
+    already quantised is recognised by itself. See [quantised bases](quantization.md)."""
     trust_remote_code: bool = False
     """Allow the model's own Python code to run."""
     environment: EnvironmentValue | None = None

@@ -55,6 +55,11 @@ def prepare_or_reuse(
     return data
 
 
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path("~", ".cache")
+    return Path(os.environ.get(FOLDER_VARIABLE) or Path(home, "flash")).expanduser()
+
+
 def _limit() -> float:
     text = os.environ.get(SIZE_VARIABLE) or str(DEFAULT_GIGABYTES)
     with suppress(ValueError):
@@ -66,8 +71,7 @@ def _limit() -> float:
 def _private_folder() -> Path | None:
     """Loading a pickle runs code, so nobody else may be able to put one there."""
     with suppress(OSError, RuntimeError):
-        home = os.environ.get("XDG_CACHE_HOME") or Path("~", ".cache")
-        folder = Path(os.environ.get(FOLDER_VARIABLE) or Path(home, "flash"), "data").expanduser()
+        folder = cache_root() / "data"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         found = folder.stat()
         if found.st_uid == os.getuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):

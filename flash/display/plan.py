@@ -55,8 +55,11 @@ def print_headline(planned: PlannedRun) -> None:
     place = f"{plan.gpus} x {plan.gpu.name}" if plan.gpu else plan.trainer.device
     place += f" in {planned.machine.nodes} nodes" * (planned.machine.nodes > 1)
     name = f"{planned.loaded.algorithm.upper()} of {inputs.shape.name}"
+    name += f" in {inputs.shape.quantization}" * inputs.shape.is_quantized
     if inputs.teacher:
         name += f" from {Path(planned.loaded.config.teacher.model or '').name}"
+    if load.teacher and load.teacher.is_quantized:
+        name += f" in {load.teacher.quantization}"
     say(f"{name} on {place}, with the {plan.backend} backend", "bold")
     batch = f"{count(load.prompts_per_step, 'row')} of up to {load.prompt_tokens:,} tokens"
     if load.generates:

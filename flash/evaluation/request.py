@@ -16,13 +16,13 @@ from flash.errors import InputError, suggest
 from flash.evaluation.spec import Measure
 from flash.launch.records import require_secrets
 from flash.launch.trained import Trained, find_trained
-from flash.models.adapter_spec import CONFIG_FILE
+from flash.models.adapter_spec import CONFIG_FILE, trained_quantization
 from flash.runs.checkpoints import while_it_exists
 
 EVALUATION_KEYS = (
     *("model", "revision", "trust_remote_code", "environment", "data", "rollout", "eval", "reward"),
     *("teacher", "tools", "train.seed", "train.max_tokens", "supervisor", "worker", "engine"),
-    "verl_overrides",
+    *("quantization", "verl_overrides"),
 )
 _OF_SAMPLING = ("environment", "reward", "tools", "rollout", "worker")
 _OF_TRAINING = ("lora", "train", "eval", "output", "tracking")
@@ -157,6 +157,11 @@ class Request:
             raise InputError(
                 f"{other.name} and {self.trained.name} differ in base model, rank, alpha or "
                 "layers, so one engine cannot hold both. Evaluate each against its base."
+            )
+        if trained_quantization(other.adapter) != trained_quantization(self.trained.adapter):
+            raise InputError(
+                f"{other.name} and {self.trained.name} were trained on bases with different "
+                "quantization, so one engine cannot hold both. Evaluate each against its base."
             )
         if _differ_in_base_commit(other, self.trained):
             raise InputError(

@@ -33,6 +33,7 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
         f"{kind} was trained from {base} with Flash, by "
         f"{count(trained.step, 'step')} of {algorithm_spec(trained.algorithm).title}{on_top}. "
         "See the base model for its licence.",
+        *_quantization(config, manifest),
         "## Use",
         _block(_usage(trained, is_merged, has_vision, commit), "python"),
         *_results(trained),
@@ -50,6 +51,20 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
         ),
     ]
     return redact("\n\n".join(parts)) + "\n"
+
+
+def _quantization(config: RunConfig, manifest: Record) -> list[str]:
+    if (name := manifest.get("quantization", "none")) == "none":
+        return []
+    said = f"Its base was that model quantised to {name}, which the export check also uses. "
+    if manifest["merged"]:
+        return [said + "These files hold those values, dequantised, plus the adapter."]
+    if config.quantization == "none":
+        return [said.strip()]
+    return [
+        said + "The code below loads the unquantised weights, on which its results will differ. "
+        "`flash serve` and `flash export --merge` use the quantised ones."
+    ]
 
 
 def _front_matter(trained: Trained, is_merged: bool) -> str:
@@ -148,7 +163,8 @@ def _public_config(trained: Trained, commit: str | None) -> Record:
     values["revision"] = commit
     values["lora"]["init_from"] = _started_from(trained.config)
     values["tools"] = values["tools"] if trained.config.tools != ToolsConfig() else None
-    shown = ("model", "revision", *algorithm_spec(trained.algorithm).sections)
+    values["quantization"] = None if values["quantization"] == "none" else values["quantization"]
+    shown = ("model", "revision", "quantization", *algorithm_spec(trained.algorithm).sections)
     keys = [key for key in shown if values[key] is not None]
     return dict(redact_values({key: public(values[key]) for key in keys}))
 

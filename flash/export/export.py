@@ -95,6 +95,7 @@ def _fill(
         "run": trained.run.path.name,
         "step": trained.step,
         "revision": base.adapter.base_revision,
+        "quantization": base.shape.quantization,
         "merged": options.merge,
         "dtype": dtype,
         "check": asdict(agreement) | {"share": agreement.share},

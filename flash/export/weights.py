@@ -17,6 +17,7 @@ from flash.launch.base_model import Base
 from flash.models.adapted import load_base
 from flash.models.adapter_spec import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE
 from flash.models.merge import round_at_random
+from flash.models.quantized.loading import dequantize
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 _COMPANIONS = (
@@ -31,7 +32,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    floats = {name for name in found if name.startswith(("F", "BF"))}
+    floats = {name for name in found if name.startswith(("F", "BF")) and "F8" not in name}
     narrow = {"BF16": torch.bfloat16, "F16": torch.float16}
     return narrow.get(floats.pop(), torch.float32) if len(floats) == 1 else torch.float32
 
@@ -49,6 +50,8 @@ def write_adapter(base: Base, config: RunConfig, folder: Path) -> None:
 def write_merged(base: Base, config: RunConfig, folder: Path, dtype: torch.dtype) -> None:
     assert base.adapter.init_from
     model = load_base(base.folder, dtype, config.trust_remote_code)
+    if base.shape.is_quantized:
+        dequantize(model, dtype)
     factors = load_file(Path(base.adapter.init_from, WEIGHTS_FILE))
     scale, random = base.adapter.alpha / base.adapter.rank, torch.Generator().manual_seed(0)
     for name in (key.removesuffix(_DOWN) for key in factors if key.endswith(_DOWN)):

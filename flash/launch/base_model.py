@@ -7,7 +7,11 @@ from flash.config.schema import LoraConfig
 from flash.data.chat import Chat
 from flash.errors import InputError, KeyRefused
 from flash.launch.trained import Trained
-from flash.models.adapter_spec import AdapterSpec, other_commit_warnings
+from flash.models.adapter_spec import (
+    AdapterSpec,
+    other_commit_warnings,
+    other_quantization_warnings,
+)
 from flash.models.chat_template import PLAIN_TEMPLATE, chosen_template
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, fetch_weights
@@ -18,6 +22,7 @@ from flash.runs.checkpoints import copy_adapter
 @dataclass(frozen=True)
 class Base:
     folder: Path
+    """The quantised copy, if the model has one."""
     shape: ModelShape
     adapter: AdapterSpec
     """Its `init_from` is a copy, since a run in progress prunes its checkpoints."""
@@ -43,11 +48,15 @@ def read_base(trained: Trained, scratch: Path) -> Base:
     folder = fetch_weights(config.model, config.revision)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import resolve_adapter
+    from flash.models.quantized.choice import choose_quantization
     from flash.models.shape import build_skeleton, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
     try:
+        shape, quantized = choose_quantization(
+            skeleton, shape, config.model, folder, config.quantization
+        )
         template = chosen_template(folder, config, str(copy))
         chat = load_chat(folder, config, template)
         adapter = resolve_adapter(skeleton, LoraConfig(init_from=str(copy)))
@@ -55,6 +64,10 @@ def read_base(trained: Trained, scratch: Path) -> Base:
     except KeyRefused as refusal:
         raise InputError(str(refusal).replace(str(copy), str(trained.adapter))) from None
     vocab_size = usable_vocabulary(folder, chat, shape.vocab_size)
-    adapter = replace(adapter, base_revision=commit_of(config.model, folder))
-    warnings = other_commit_warnings(adapter, config.model) + trained.warnings(folder)
+    adapter = replace(
+        adapter, base_revision=commit_of(config.model, folder), base_quantization=shape.quantization
+    )
+    folder = quantized.write() if quantized else folder
+    warnings = other_commit_warnings(adapter, config.model) + other_quantization_warnings(adapter)
+    warnings += trained.warnings(folder)
     return Base(folder, shape, adapter, chat, vocab_size, ends, warnings, template)

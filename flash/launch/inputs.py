@@ -20,9 +20,15 @@ from flash.environments.episodes.spec import EpisodeSpec, episode_spec
 from flash.errors import FlashError, InputError, KeyRefused
 from flash.launch.chat import read_chat
 from flash.launch.observer import OnRows
-from flash.models.adapter_spec import AdapterSpec, other_base_warnings, other_commit_warnings
+from flash.models.adapter_spec import (
+    AdapterSpec,
+    other_base_warnings,
+    other_commit_warnings,
+    other_quantization_warnings,
+)
 from flash.models.facts import ModelShape
 from flash.models.files import commit_of, has_weights, locate_model
+from flash.models.quantized.cache import QuantizedCopy
 from flash.models.tokenizer import (
     end_tokens,
     has_tokenizer,
@@ -62,6 +68,8 @@ class Inputs:
     warnings: list[str]
     chat_template: str | None = None
     """In place of the model's own."""
+    quantized: QuantizedCopy | None = None
+    """What is loaded in place of `model_folder`."""
 
     def pinned(self, config: RunConfig) -> RunConfig:
         """The config with the commits that were read, in place of branches that may move."""
@@ -108,17 +116,21 @@ def _read_inputs(
     commit, warnings = commit_of(config.model, folder), idle_keys(algorithm, config)
     # These import torch, which a wrong model name need not wait for.
     from flash.models.lora import resolve_adapter
+    from flash.models.quantized.choice import choose_quantization
     from flash.models.shape import build_skeleton, read_image_shape, read_shape
 
     skeleton = build_skeleton(folder, config.trust_remote_code)
     shape = read_shape(skeleton, Path(config.model).name)
+    shape, quantized = choose_quantization(
+        skeleton, shape, config.model, folder, config.quantization
+    )
     resumed = _resumed_targets(config)
     adapter = resolve_adapter(skeleton, config.lora, resumed)
-    adapter = replace(adapter, base_revision=commit)
+    adapter = replace(adapter, base_revision=commit, base_quantization=shape.quantization)
     if adapter.vllm_problem:
         warnings.append(f"{adapter.vllm_problem} To use vLLM, run 'flash export --merge' first.")
     warnings += other_base_warnings(adapter, config.model)
-    warnings += other_commit_warnings(adapter, config.model)
+    warnings += other_commit_warnings(adapter, config.model) + other_quantization_warnings(adapter)
     if will_run and Path(config.model).is_absolute() and not has_weights(folder):
         warnings.append(f"{folder} has no weights, which training will need.")
     spec = algorithm_spec(algorithm)
@@ -187,6 +199,7 @@ def _read_inputs(
         data,
         warnings,
         template,
+        quantized,
     )
 
 
@@ -224,9 +237,10 @@ def _steps(config: RunConfig, workload: Workload, data: PreparedData | None) -> 
 
 def read_teacher(config: RunConfig, will_run: bool) -> tuple[TeacherSpec, Chat | None]:
     """An endpoint is asked only for a run, so that a plan can be made anywhere."""
+    from flash.models.quantized.choice import choose_quantization
     from flash.models.shape import build_skeleton, read_shape
 
-    teacher, shape, context = config.teacher, None, None
+    teacher, shape, context, copy = config.teacher, None, None, None
     assert teacher.model
     source = teacher.tokenizer or teacher.model
     try:
@@ -238,18 +252,20 @@ def read_teacher(config: RunConfig, will_run: bool) -> tuple[TeacherSpec, Chat |
         raise KeyRefused("teacher.model", f"{error}{advice if teacher.url else ''}") from None
     commit = commit_of(source, folder)
     if not teacher.url:
-        shape = read_shape(
-            build_skeleton(folder, config.trust_remote_code), Path(teacher.model).name
+        skeleton = build_skeleton(folder, config.trust_remote_code)
+        shape = read_shape(skeleton, Path(teacher.model).name)
+        shape, copy = choose_quantization(
+            skeleton, shape, teacher.model, folder, teacher.quantization, "teacher."
         )
         context = shape.context_length
     if not will_run and not has_tokenizer(folder):
-        return TeacherSpec(folder, shape, 0, [], context, commit), None
+        return TeacherSpec(folder, shape, 0, [], context, commit, copy), None
     chat = load_chat(folder, config)
     if teacher.url and will_run:
         with connect_teacher(teacher) as endpoint:
             context = endpoint.probe(chat.tokenizer, config.opd.teacher_top_k)
     size = usable_vocabulary(folder, chat, shape.vocab_size) if shape else len(chat.tokenizer)
-    return TeacherSpec(folder, shape, size, end_tokens(folder, chat), context, commit), chat
+    return TeacherSpec(folder, shape, size, end_tokens(folder, chat), context, commit, copy), chat
 
 
 def check_pairing(

@@ -33,7 +33,7 @@ from flash.supervision.supervisor import EventHandler
 def train(loaded: LoadedConfig, observer: Observer) -> RunDirectory:
     with _planned(loaded, observer) as (planned, scratch):
         observer.planned(planned)
-        with observer.status("fetching the weights"):
+        with observer.status(_fetching(planned)):
             job = make_job(planned, scratch)
         observer.say(f"Run: {short_path(job.run.path)}")
         _observe(job, partial(execute, job, planned), observer)
@@ -45,13 +45,19 @@ def resume(resumption: Resumption, observer: Observer) -> bool:
     with _planned(resumption.loaded, observer) as (planned, scratch):
         if resumption.is_finished(planned.inputs.steps):
             return False
-        with observer.status("fetching the weights"):
+        with observer.status(_fetching(planned)):
             job = make_job(planned, scratch)
         resumption.check(job, planned)
         observer.planned(planned)
         observer.say(f"Resuming {short_path(job.run.path)} from step {resumption.step}")
         _observe(job, partial(resumption.execute, job, planned), observer)
     return True
+
+
+def _fetching(planned: PlannedRun) -> str:
+    teacher = planned.inputs.teacher
+    quantizes = planned.inputs.quantized or (teacher and teacher.quantized)
+    return "fetching and quantizing the weights" if quantizes else "fetching the weights"
 
 
 @contextmanager

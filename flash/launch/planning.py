@@ -1,6 +1,6 @@
 """Chooses the backend and the machine to plan for, and makes the plan."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -135,7 +135,13 @@ def hydra_overrides(
     if plan.backend != "verl":
         return [], []
     settings = verl_settings(
-        loaded.algorithm, loaded.config, plan, inputs.model_folder, inputs.adapter, inputs.steps
+        loaded.algorithm,
+        loaded.config,
+        plan,
+        inputs.model_folder,
+        inputs.adapter,
+        inputs.steps,
+        inputs.quantized.folder if inputs.quantized else None,
     )
     return raw.after(settings), raw.warnings
 
@@ -148,6 +154,9 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
     folder = fetch_weights(config.model, config.revision)
     if inputs.workload.teacher and config.teacher.model:
         fetch_weights(config.teacher.model, config.teacher.revision)
+    folder, teacher = inputs.quantized.write() if inputs.quantized else folder, inputs.teacher
+    if teacher and teacher.quantized:
+        teacher = replace(teacher, folder=teacher.quantized.write())
     run = RunDirectory(Path(config.output)) if config.output else new_run(planned.loaded.algorithm)
     # The adapter records its base model by this name.
     named = {"model": with_client_paths(config.model), "output": str(run.path)}
@@ -162,7 +171,7 @@ def make_job(planned: PlannedRun, scratch: Path) -> Job:
         adapter=inputs.adapter,
         vocab_size=inputs.vocab_size,
         end_tokens=inputs.end_tokens,
-        teacher=inputs.teacher,
+        teacher=teacher,
         data=inputs.data,
         scratch=scratch,
         run=run,

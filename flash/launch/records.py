@@ -41,7 +41,12 @@ _FREE_KEYS = {
     *("model", "revision", "data.train", "data.eval", "data.ignore_columns", "output"),
 }
 # What a run that was started before these keys existed did.
-_ADDED_KEYS: Record = {"rollout.min_p": 0.0, "train.warmup_ratio": None}
+_ADDED_KEYS: Record = {
+    "rollout.min_p": 0.0,
+    "train.warmup_ratio": None,
+    "quantization": "none",
+    "teacher.quantization": "none",
+}
 _MAY_MOVE = ("environment", "lora.init_from", "data.chat_template")
 
 
@@ -316,6 +321,8 @@ class RecordedInputs:
 
 
 def _may_change(key: str, old: object, new: object) -> bool:
+    if key == "teacher.quantization":
+        return old == new
     if key in _MAY_MOVE:
         return (old is None) == (new is None)
     return (

@@ -29,7 +29,7 @@ MODEL_KEYS = (
 )
 SERVING_KEYS = (
     *MODEL_KEYS,
-    "data.image_processor_kwargs",
+    *("quantization", "data.image_processor_kwargs"),
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
     *("rollout.stop", "worker", "engine"),
 )

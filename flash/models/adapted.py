@@ -18,6 +18,7 @@ from flash.models.adapter_spec import WEIGHTS_FILE, AdapterSpec
 from flash.models.eager_attention import needs_eager_attention, use_eager_attention
 from flash.models.longrope import short_context
 from flash.models.olmo3 import restore_sliding_rotary
+from flash.models.quantized.loading import load_quantized
 from flash.models.shape import is_mxfp4, language_part, model_class
 from flash.models.tower import Tower
 
@@ -32,14 +33,17 @@ def load_base(
     options = {}
     if is_mxfp4(config):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    model, report = model_class(config).from_pretrained(
-        folder,
-        dtype=dtype,
-        device_map=device,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        **options,
-    )
+    if getattr(config, "quantization_config", None) and not is_mxfp4(config):
+        model, report = load_quantized(folder, config, dtype, device), {"missing_keys": []}
+    else:
+        model, report = model_class(config).from_pretrained(
+            folder,
+            dtype=dtype,
+            device_map=device,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise RunError(
             f"{folder} has no weights for {missing[0]} and {len(missing) - 1} more, which "
@@ -104,6 +108,7 @@ class AdaptedModel(LanguageModel):
         self._config.base_model_name_or_path = base_name
         self._config.revision = spec.base_revision
         self._config.inference_mode = True
+        self._metadata = spec.metadata
         self._config.target_modules = spec.targets
         self.weights: dict[str, nn.Parameter] = {
             name.replace(".default.", "."): parameter
@@ -145,7 +150,7 @@ class AdaptedModel(LanguageModel):
             name: piece.view(weight.shape)
             for (name, weight), piece in zip(self.weights.items(), pieces, strict=True)
         }
-        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        save_file(tensors, folder / WEIGHTS_FILE, metadata=self._metadata)
 
 
 def _make_repeatable(module: nn.Module) -> None:

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from flash.errors import InputError, first_line
+
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 """Only beside an adapter that was trained with another template than its model's own."""
 # Another tool's adapter may name a branch or tag, which does not say what it was trained on.
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
+_QUANTIZATION = "base_quantization"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,13 @@ class AdapterSpec:
     """The commit of a Hub base model, which peft stores as `revision`."""
     vllm_problem: str | None = None
     """Why vLLM can take this adapter only merged into the weights."""
+    base_quantization: str = "none"
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """For the weights' file, which takes it wherever the adapter is copied."""
+        base = {} if self.base_quantization == "none" else {_QUANTIZATION: self.base_quantization}
+        return {"format": "pt"} | base
 
 
 def other_base_warnings(adapter: AdapterSpec, model: str) -> list[str]:
@@ -46,6 +58,27 @@ def other_commit_warnings(adapter: AdapterSpec, model: str) -> list[str]:
     return [
         f"The adapter was trained on another commit of {model} than {commit}, "
         f"which is in use. To use its own, set revision={earlier}."
+    ]
+
+
+def trained_quantization(folder: Path) -> str:
+    """That of the base under an adapter. Other tools do not record it."""
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
+            return str((file.metadata() or {}).get(_QUANTIZATION, "none"))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder} is not a readable LoRA adapter: {first_line(error)}") from None
+
+
+def other_quantization_warnings(adapter: AdapterSpec) -> list[str]:
+    """An adapter also learns to make up for its base's rounding, which another base lacks."""
+    now = adapter.base_quantization
+    earlier = trained_quantization(Path(adapter.init_from)) if adapter.init_from else now
+    if earlier == now:
+        return []
+    return [
+        f"The adapter records a base with quantization={earlier}, but this one has "
+        f"quantization={now}, so its results will differ."
     ]
 
 

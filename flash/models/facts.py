@@ -1,7 +1,8 @@
 """A model's sizes and traits, as the planner needs them. Nothing here imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from flash.models.quantized.scheme import Scheme
 from flash.units import MIB
 
 IMAGE_CACHE = 256 * MIB
@@ -43,6 +44,24 @@ class ModelShape:
     """With LongRoPE, the length past which it uses other rotary frequencies."""
     mxfp4_parameters: int = 0
     """The share of `parameters` that vLLM holds in 4 bits, and the trainer in bfloat16."""
+    quantization: str = "none"
+    quantizable_parameters: int = 0
+    """The share of `parameters` in linear layers, if Flash can quantise this model."""
+    quantized_bytes: int = 0
+    """What those take, if it does."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantization != "none"
+
+    def quantized(self, scheme: Scheme) -> "ModelShape":
+        size = int(self.quantizable_parameters * scheme.bits / 8)
+        return replace(self, quantization=scheme.name, quantized_bytes=size)
+
+    def weight_bytes(self, width: int) -> int:
+        """`width` is that of a weight that is not quantised."""
+        plain = self.parameters - self.is_quantized * self.quantizable_parameters
+        return width * plain + self.quantized_bytes
 
     @property
     def recurrent_layers(self) -> int:

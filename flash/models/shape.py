@@ -53,8 +53,6 @@ def build_skeleton(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"{folder}: holds a {saved_as}. Flash trains causal language models.")
     if not _first(config.get_text_config(), "num_attention_heads"):
         raise InputError(f"{folder}: has no attention layers. Name a transformer or a hybrid.")
-    if getattr(config, "quantization_config", None) and not is_mxfp4(config):
-        raise InputError(f"{folder}: is quantized. Name the model's unquantized release.")
     return skeleton
 
 

@@ -10,7 +10,13 @@ from flash.models.facts import ModelShape
 from flash.plan import memory, rules
 from flash.plan.facts import Workload
 from flash.plan.memory import BF16, FP32, largest
-from flash.plan.refusals import check_workload, describe_work, refusal, shorter_sequences
+from flash.plan.refusals import (
+    check_workload,
+    describe_work,
+    quantizations,
+    refusal,
+    shorter_sequences,
+)
 from flash.plan.settings import Memory, Plan, Setting, finished, relevant_pins
 from flash.units import GIB, gib_apart
 
@@ -37,9 +43,9 @@ class _Problem:
             "kv_cache": cache,
             "generation_workspace": prefill + 6 * FP32 * sequences * model.vocab_size,
         }
-        held = {"weights": self.width * model.parameters}
+        held = {"weights": model.weight_bytes(self.width)}
         if load.teacher:
-            held["teacher_weights"] = self.width * load.teacher.parameters
+            held["teacher_weights"] = load.teacher.weight_bytes(self.width)
         held |= {"adapter_and_optimizer": memory.adapter_state(load), "runtime": RUNTIME}
         if load.has_images:
             shown = max(tokens, sequences * load.prompt_tokens * load.generates)
@@ -126,6 +132,9 @@ def _does_not_fit(problem: _Problem) -> Exception:
         pins.gradient_checkpointing is not False,
     ).peak
     fixes = list(shorter_sequences(load, lambda less: bool(replace(problem, load=less).solve())))
+    fixes += quantizations(
+        model, load, lambda m, w: bool(replace(problem, model=m, load=w).solve())
+    )
     if replace(problem, width=BF16).solve():
         fixes.append("engine.dtype=bfloat16")
     for name in pins.model_dump(exclude_none=True):

@@ -54,6 +54,10 @@ class Problem:
     def is_single_process(self) -> bool:
         return self.gpus == 1 and self.pins.single_process is not False
 
+    @property
+    def has_quantized_weights(self) -> bool:
+        return any(model.is_quantized for model in (self.model, self.load.teacher) if model)
+
     def solve(self) -> Layout | None:
         """The first layout that generates a whole step at once, or else the one that is nearest."""
         held = (layout for layout in self.layouts() if self.host_estimate(layout).fits)
@@ -170,6 +174,10 @@ class Problem:
         return _unless_pinned(self.pins.enforce_eager, [rules.enforce_eager(self.gpu).value])[0]
 
     def _is_permitted(self, layout: Layout) -> bool:
+        if (layout.shard and self.has_quantized_weights) or (
+            layout.tensor_parallel > 1 and self.model.is_quantized
+        ):
+            return False
         if not self.load.generates:
             return layout.tensor_parallel == 1 and not (
                 layout.offload or layout.fp8 or layout.sleep
@@ -208,7 +216,7 @@ class Problem:
 
     def _weight_bytes(self, model: ModelShape, layout: Layout) -> int:
         if not layout.shard:
-            return BF16 * model.parameters
+            return model.weight_bytes(BF16)
         # Embeddings, head and a tower in use stay whole, and two layers at a time are gathered.
         whole = 2 * (model.vocab_size * model.hidden_size + model.parameters // model.layers)
         tower = model.tower_parameters

@@ -37,8 +37,13 @@ def budget(capacity: int, used: int = 0) -> int:
 
 
 def engine_weights(model: ModelShape, lora_parameters: int) -> int:
-    plain = model.parameters - model.mxfp4_parameters + lora_parameters
-    return BF16 * plain + int(MXFP4 * model.mxfp4_parameters)
+    plain = model.weight_bytes(BF16) + BF16 * (lora_parameters - model.mxfp4_parameters)
+    return plain + int(MXFP4 * model.mxfp4_parameters)
+
+
+def dequantizing(model: ModelShape, width: int = BF16) -> int:
+    """One layer's weight, and the steps on the way to it. Some models join two layers in one."""
+    return model.is_quantized * 2 * (1 + width) * model.hidden_size * model.mlp_width
 
 
 def adapter_state(load: Workload) -> int:
@@ -60,9 +65,10 @@ def pass_memory(
     # The loss is over before the backward pass begins, so only the larger of the two counts.
     loss = tokens * 4 * FP32 * model.hidden_size + _logits(model, load, tokens, fused)
     student = tokens * kept + max(loss, tokens * layer * (2 if checkpointing else 1))
+    student += dequantizing(model, width)
     if load.teacher is None:
         return student
-    teacher = tokens * _layer_activations(load.teacher, width)
+    teacher = tokens * _layer_activations(load.teacher, width) + dequantizing(load.teacher, width)
     return max(student, teacher + _logits(load.teacher, load, tokens, fused))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from math import ceil
 from typing import Any
 
@@ -10,6 +11,7 @@ from flash.errors import InputError, KeyRefused
 from flash.hardware.facts import Machine
 from flash.hardware.gpus import CATALOGUE, why_no_verl
 from flash.models.facts import ModelShape
+from flash.models.quantized.scheme import OWN_SCHEMES
 from flash.plan import memory, rules
 from flash.plan.facts import Workload
 from flash.plan.layouts import Problem
@@ -67,6 +69,14 @@ def check_verl_pins(problem: Problem) -> None:
         raise _bad_pin(pins, "offload_trainer", "it needs a sleeping engine and unsharded weights")
     if pins.shard_trainer and gpus == 1:
         raise _bad_pin(pins, "shard_trainer", "there is only one GPU")
+    if pins.shard_trainer and problem.has_quantized_weights:
+        raise _bad_pin(pins, "shard_trainer", "Flash does not shard quantized weights")
+    if (pins.tensor_parallel_size or 1) > 1 and model.is_quantized:
+        raise _bad_pin(pins, "tensor_parallel_size", "Flash does not split quantized weights")
+    if problem.nodes > 1 and problem.has_quantized_weights:
+        raise KeyRefused(
+            "worker.nodes", "quantized weights are kept on one machine. Set worker.nodes=1."
+        )
     if pins.single_process and gpus > 1:
         raise _bad_pin(pins, "single_process", rules.single_process(gpus).reason)
     merging = rules.merge_adapter(model, problem.is_single_process)
@@ -141,6 +151,23 @@ def shorter_sequences(load: Workload, fits: Callable[[Workload], bool]) -> Itera
         yield "the teacher on another machine, behind teacher.url"
 
 
+def quantizations(
+    model: ModelShape, load: Workload, fits: Callable[[ModelShape, Workload], bool]
+) -> Iterator[str]:
+    """The mildest one that fits. The teacher's comes first, since it leaves the student exact."""
+
+    def choices(shape: ModelShape | None, key: str) -> list[tuple[str, Any]]:
+        can = shape and shape.quantizable_parameters and not shape.is_quantized
+        schemes = OWN_SCHEMES.values() if can else ()
+        return [("", shape), *((f"{key}={s.name}", shape.quantized(s)) for s in schemes if shape)]
+
+    pairs = product(choices(model, "quantization"), choices(load.teacher, "teacher.quantization"))
+    for (own, student), (theirs, teacher) in pairs:
+        if (own or theirs) and fits(student, replace(load, teacher=teacher)):
+            yield f"{own} {theirs}".strip()
+            return
+
+
 def _fixes(problem: Problem) -> Iterator[str]:
     def fits(**changes: Any) -> bool:
         try:
@@ -155,6 +182,7 @@ def _fixes(problem: Problem) -> Iterator[str]:
     if problem.gpu.used_bytes and fits(gpu=replace(problem.gpu, used_bytes=0)):
         yield "freeing the card"
     yield from shorter_sequences(problem.load, lambda load: fits(load=load))
+    yield from quantizations(problem.model, problem.load, lambda m, w: fits(model=m, load=w))
     nodes, each = problem.nodes, problem.gpus // problem.nodes
     if fewer := next((n for n in (4, 2, 1) if n < each and fits(gpus=n * nodes)), None):
         yield f"worker.gpus={fewer}"  # Each GPU has its copies on the host.

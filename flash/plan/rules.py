@@ -115,6 +115,8 @@ def single_process(gpus: int) -> Setting[bool]:
 def merge_adapter(
     model: ModelShape, is_single_process: bool, is_fused: bool = True
 ) -> Setting[bool]:
+    if model.is_quantized:
+        return Setting(False, "quantized weights are too coarse to hold the adapter's changes")
     if not is_fused:
         return Setting(False, "unfused layers round away small updates, which merging would keep")
     if not is_single_process:

@@ -25,6 +25,8 @@ def plan_serving(
     assert gpu is not None
     if not rules.splits_evenly(model, gpus, gpus):
         raise InputError(f"{model.name}'s heads do not split over {gpus} GPUs. Change worker.gpus.")
+    if model.is_quantized and gpus > 1:
+        raise InputError("Flash does not split a quantized model over GPUs. Set worker.gpus=1.")
     check_flashinfer_pin(machine, pins)
     slots = pins.max_num_seqs or SLOTS
     wanted = max(USUAL_CONTEXT, trained.sequence_tokens)
@@ -46,10 +48,11 @@ def plan_serving(
     if cache(context, 1) > room:
         fitting = largest(2, context, lambda tokens: cache(tokens, 1) <= room)
         fix = f"Set engine.max_model_len={fitting}" if fitting else "Free the GPU"
+        more = "" if model.is_quantized else ", or raise worker.gpus"
         raise InputError(
             f"Serving {model.name} with a context of {context:,} tokens needs about "
             f"{gib(fixed + cache(context, 1))}; the {gpu.name} has "
-            f"{gib(gpu.memory_bytes - gpu.used_bytes)} free. {fix}, or raise worker.gpus."
+            f"{gib(gpu.memory_bytes - gpu.used_bytes)} free. {fix}{more}."
         )
     size = pins.kv_cache_memory_bytes or min(room, cache(context, slots))
     settings = {

@@ -11,6 +11,7 @@ from flash.data.chat import Chat
 from flash.data.prepare import PreparedData
 from flash.models.adapter_spec import AdapterSpec
 from flash.models.facts import ModelShape
+from flash.models.quantized.cache import QuantizedCopy
 from flash.plan.settings import Plan
 from flash.runs.directory import RunDirectory
 from flash.snapshot.store import Snapshot
@@ -40,6 +41,8 @@ class TeacherSpec:
     context_length: int | None
     revision: str | None = None
     """The commit that `folder` holds, if it came from the Hub."""
+    quantized: QuantizedCopy | None = None
+    """A job's `folder` is this one's, once it is written."""
 
     def translator(self, student: Chat, student_end_tokens: list[int], own: Chat) -> Translator:
         return Translator(student, own, student_end_tokens, self.end_tokens, self.context_length)

@@ -27,11 +27,12 @@ def verl_settings(
     model_folder: Path,
     adapter: AdapterSpec,
     steps: int,
+    quantized_folder: Path | None = None,
 ) -> dict[str, Any]:
     """Only what verl reads. The rest, `steps` among it, is for Flash's own loop."""
     derived = {f"engine.{name}": setting.value for name, setting in plan.settings.items()}
     mirrored = _mirrored(algorithm, config, derived | {"lora.rank": adapter.rank})
-    model = {"path": str(model_folder)}
+    model = {"path": str(quantized_folder or model_folder)}
     if (tokenizer := tokenizer_folder(model_folder)) != model_folder:
         model["tokenizer_path"] = str(tokenizer)
     optim = {"override_optimizer_config": New({"fused": True})}

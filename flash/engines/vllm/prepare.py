@@ -16,8 +16,15 @@ def prepare_vllm(model_folder: str) -> None:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         patches.hide_flashinfer()
     patches.leave_experts_unadapted()
+    config = json.loads(Path(model_folder, "config.json").read_bytes())
+    if (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors":
+        # Only Marlin runs FP8 weights under bfloat16 activations, and from compute capability
+        # 8.9 on, vLLM refuses it without this.
+        os.environ["VLLM_TEST_FORCE_FP8_MARLIN"] = "1"
+        # It would quantise the activations, which the trainer does not.
+        os.environ.pop("VLLM_MARLIN_INPUT_DTYPE", None)
     # Only the model's own patch, since importing another's code takes time.
-    family = json.loads(Path(model_folder, "config.json").read_bytes()).get("model_type")
+    family = config.get("model_type")
     if family == "gpt_oss":
         patches.find_gpt_oss_experts()
     elif family in ("gemma4", "gemma4_text"):

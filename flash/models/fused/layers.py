@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from flash.models.fused.lora import lora_forward
 from flash.models.fused.matching import ROTARY, calls_rotary, is_gated_mlp, is_rms_norm
+from flash.models.quantized.linear import QuantizedLinear
 
 Forward = Callable[..., Any]
 
@@ -35,7 +36,7 @@ def unfuse(modules: list[nn.Module]) -> None:
 
 
 def _is_plain_lora(module: Any) -> bool:
-    return type(module) is LoraLinear and type(module.base_layer) is nn.Linear
+    return type(module) is LoraLinear and type(module.base_layer) in (nn.Linear, QuantizedLinear)
 
 
 def _kernel_forward(module: Any) -> Forward | None:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flash.models.quantized.linear import QuantizedLinear
+
 
 def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tensor:
     """Stands in for the forward of peft's Linear.
@@ -13,8 +15,10 @@ def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tens
     much of a small update. Merged weights keep it. `rounds_first` does as the former do.
     """
     base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-    inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(base.weight.dtype)
-    weights = (base.weight, base.bias, down.weight, up.weight)
+    is_packed = isinstance(base, QuantizedLinear)
+    dtype = base.compute_dtype if is_packed else base.weight.dtype
+    inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    weights = (base if is_packed else base.weight, base.bias, down.weight, up.weight)
     outputs_TO: Tensor = _LoraLinear.apply(
         inputs_TI, *weights, layer.scaling["default"], rounds_first
     )
@@ -28,7 +32,7 @@ class _LoraLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         inputs_TI: Tensor,
-        weight_OI: Tensor,
+        weight_OI: Tensor | QuantizedLinear,
         bias_O: Tensor | None,
         down_RI: Tensor,
         up_OR: Tensor,
@@ -37,8 +41,10 @@ class _LoraLinear(torch.autograd.Function):
     ) -> Tensor:
         down_RI, up_OR = down_RI.to(inputs_TI.dtype), up_OR.to(inputs_TI.dtype)
         low_TR = torch.mm(inputs_TI, down_RI.T).mul_(scale)
-        ctx.save_for_backward(inputs_TI, weight_OI, down_RI, up_OR, low_TR)
-        ctx.scale = scale
+        ctx.scale, ctx.packed = scale, None
+        if isinstance(weight_OI, QuantizedLinear):
+            ctx.packed, weight_OI = weight_OI, weight_OI.dequantized(inputs_TI.dtype)
+        ctx.save_for_backward(inputs_TI, None if ctx.packed else weight_OI, down_RI, up_OR, low_TR)
         if rounds_first:
             return torch.nn.functional.linear(inputs_TI, weight_OI, bias_O).addmm_(low_TR, up_OR.T)
         # Halved and doubled, because with a beta of 1 cuBLAS rounds first on an H100.
@@ -52,6 +58,8 @@ class _LoraLinear(torch.autograd.Function):
         slope_TR = torch.mm(slope_TO, up_OR).mul_(ctx.scale)
         slope_TI = None
         if ctx.needs_input_grad[0]:
+            if ctx.packed:
+                weight_OI = ctx.packed.dequantized(inputs_TI.dtype)
             slope_TI = torch.mm(slope_TR, down_RI).addmm_(slope_TO, weight_OI)
         slope_RI, slope_OR = fp32_product(slope_TR.T, inputs_TI), fp32_product(slope_TO.T, low_TR)
         return slope_TI, None, None, slope_RI, slope_OR, None, None

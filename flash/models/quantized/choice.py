@@ -1,0 +1,66 @@
+"""Decides how a model is quantised, and refuses what cannot be."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from flash.errors import KeyRefused
+from flash.models.facts import ModelShape
+from flash.models.quantized.cache import QuantizedCopy
+from flash.models.quantized.scheme import OWN_SCHEMES, Scheme, published_scheme
+
+# Dense text models, whose layers vLLM loads under their own names and leaves as they are.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "granite", "phi3")
+
+
+def linear_layers(model: Any) -> dict[str, nn.Linear]:
+    """Those that are quantised. The embeddings and the head never are."""
+    head = model.get_output_embeddings()
+    return {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head}
+
+
+def choose_quantization(
+    skeleton: Any, shape: ModelShape, model: str, folder: Path, wanted: str, section: str = ""
+) -> tuple[ModelShape, QuantizedCopy | None]:
+    """The shape with what the planner needs, and the copy to load in place of `folder`."""
+    key, scheme = f"{section}quantization", OWN_SCHEMES.get(wanted)
+    settings = getattr(skeleton.config, "quantization_config", None)
+    if settings and not shape.mxfp4_parameters:
+        scheme = published_scheme(settings, model)
+        if wanted not in ("none", scheme.name):
+            raise KeyRefused(
+                key,
+                f"{key} is {wanted}, but {shape.name} is already quantized to {scheme.name}. "
+                f"Remove {key}, or name the model's unquantized release.",
+            )
+    if problem := _why_not(skeleton, shape, scheme or OWN_SCHEMES["4bit"]):
+        if scheme is None:
+            return shape, None
+        cause = f"Flash cannot train {shape.name} in {scheme.name}: {problem}."
+        if scheme.method:
+            raise KeyRefused(f"{section}model", f"{cause} Name its unquantized release.")
+        raise KeyRefused(key, f"{cause} Remove {key}.")
+    parameters = sum(layer.weight.numel() for layer in linear_layers(skeleton).values())
+    shape = replace(shape, quantizable_parameters=parameters)
+    if scheme is None:
+        return shape, None
+    return shape.quantized(scheme), QuantizedCopy.of(model, folder, scheme)
+
+
+def _why_not(skeleton: Any, shape: ModelShape, scheme: Scheme) -> str | None:
+    if shape.experts:
+        return "a mixture of experts is not supported"
+    if shape.has_vision:
+        return "a model with a vision tower is not supported"
+    if (family := skeleton.config.model_type) not in FAMILIES or skeleton.is_remote_code():
+        known = ", ".join(FAMILIES)
+        return f"its family is {family}, and only transformers' own {known} are supported"
+    for name, layer in linear_layers(skeleton).items():
+        # Zero points are packed eight rows to a word.
+        rows, columns = scheme.rows if scheme.symmetric else 8, scheme.columns or 1
+        if layer.out_features % rows or layer.in_features % columns:
+            size = f"{layer.out_features} x {layer.in_features}"
+            return f"{name} is {size}, which does not split into parts of {rows} x {columns}"
+    return None

@@ -1,6 +1,7 @@
 """Small checkpoints in the published quantised formats, and the weights that each stands for."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from flash.models.quantized.choice import choose_quantization
+from flash.models.shape import build_skeleton, read_shape
 from tests import tiny
 
 FP8 = torch.float8_e4m3fn
@@ -37,7 +40,13 @@ FORMATS = (*COMPRESSED, *OTHERS)
 
 
 def save_model(folder, family="qwen3", **changes):
-    return tiny.save_model(folder, family, initializer_range=0.05, **SIZES | changes)
+    with patch.dict(tiny.FAMILIES, {family: tiny.FAMILIES.get(family, {})}):
+        return tiny.save_model(folder, family, initializer_range=0.05, **SIZES | changes)
+
+
+def chosen(folder, wanted="none"):
+    skeleton = build_skeleton(folder, False)
+    return choose_quantization(skeleton, read_shape(skeleton, "it"), str(folder), folder, wanted)
 
 
 def edit_config(folder, **changes):

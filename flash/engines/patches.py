@@ -257,6 +257,26 @@ def excuse_unused_gemma4_norms() -> None:
     Gemma4Model.load_weights = load
 
 
+@cache
+def accept_weight_only_fp8_blocks() -> None:
+    """With no quantised activations, vLLM passes None where it then asserts False.
+
+    Remove this once CompressedTensorsW8A16Fp8 loads such a checkpoint.
+    """
+    from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+        CompressedTensorsW8A16Fp8 as Scheme,
+    )
+
+    own = Scheme.process_weights_after_loading
+    _expect("This vLLM loads FP8 weights", own, "assert self.is_static_input_scheme is False")
+
+    def process(scheme: Any, layer: Any) -> None:
+        scheme.is_static_input_scheme = bool(scheme.is_static_input_scheme)
+        own(scheme, layer)
+
+    Scheme.process_weights_after_loading = process
+
+
 def _expect(who_does: str, function: Callable[..., Any], *lines: str) -> None:
     source = inspect.getsource(function)
     if not all(line in source for line in lines):

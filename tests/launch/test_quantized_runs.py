@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from flash import Run
 from flash.launch.base_model import read_base
 from flash.launch.trained import find_trained
 from flash.models.adapted import AdaptedModel, load_base
@@ -35,10 +36,10 @@ def test_a_run_keeps_to_its_base_from_resume_to_export(model, flash, project, na
     words = ("model=model", f"quantization={name}", "train.batch_size=8", "eval.max_rows=4")
     succeeds(flash("train", "sft", *words, "output=run"))
     shutil.rmtree(project / "cache")
-    refused = flash("resume", "run", "train.steps=4", "quantization=none")
+    refused = flash("runs", "resume", "run", "train.steps=4", "quantization=none")
     assert refused.code == 2 and f'started with "{name}"' in refused.err
-    succeeds(flash("resume", "run", "train.steps=4"))
-    first, *_, last = RunDirectory(project / "run").metrics("eval")
+    succeeds(flash("runs", "resume", "run", "train.steps=4"))
+    first, *_, last = Run("run").metrics("eval")
     assert last["eval_loss"] < first["eval_loss"] - 0.5
 
     evaluated = succeeds(flash("eval", "run", "--measure", "loss", "--json"))
@@ -77,7 +78,7 @@ def test_a_published_student_learns_from_a_quantised_teacher(model, flash, proje
     assert all(line["rollout_kl"] < 1e-6 and line["grad_norm"] > 0 for line in steps)
     (copy,) = project.glob("cache/quantized/model-fp8-*/*.safetensors")
     assert load_file(copy)["model.layers.0.mlp.up_proj.weight"].dtype == quantized.FP8
-    refused = flash("resume", "run", "train.steps=3", "teacher.quantization=none")
+    refused = flash("runs", "resume", "run", "train.steps=3", "teacher.quantization=none")
     assert refused.code == 2 and 'started with "fp8"' in refused.err
 
 

@@ -14,20 +14,16 @@ from flash.models.adapted import AdaptedModel, load_base
 from flash.models.fused.layers import fuse
 from flash.models.lora import resolve_adapter
 from flash.models.quantized import convert
-from flash.models.quantized.choice import FAMILIES, choose_quantization, linear_layers
+from flash.models.quantized.choice import FAMILIES, linear_layers
 from flash.models.quantized.loading import dequantize
 from flash.models.quantized.scheme import OWN_SCHEMES
 from flash.models.quantized.values import round_weight
-from flash.models.shape import build_skeleton, read_shape
+from flash.models.shape import build_skeleton
 from tests import quantized, tiny
+from tests.quantized import chosen
 
 TOKENS = torch.arange(5, 25)[None]
 both_formats = pytest.mark.parametrize("name", OWN_SCHEMES)
-
-
-def chosen(folder, wanted="none"):
-    skeleton = build_skeleton(folder, False)
-    return choose_quantization(skeleton, read_shape(skeleton, "it"), str(folder), folder, wanted)
 
 
 def loaded(folder, wanted="none", dtype=torch.float32):
@@ -79,7 +75,6 @@ def test_a_published_checkpoint_keeps_its_values(tmp_path, name):
 def test_each_family_computes_what_transformers_does_with_those_values(
     tmp_path, family, monkeypatch
 ):
-    monkeypatch.setitem(tiny.FAMILIES, family, tiny.FAMILIES.get(family, {}))
     monkeypatch.setattr(convert, "SHARD_BYTES", 50_000)
     ours = loaded(quantized.save_model(tmp_path, family), "4bit")
     plain = load_base(tmp_path, torch.float32, False)

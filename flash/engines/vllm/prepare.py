@@ -23,6 +23,7 @@ def prepare_vllm(model_folder: str) -> None:
         os.environ["VLLM_TEST_FORCE_FP8_MARLIN"] = "1"
         # It would quantise the activations, which the trainer does not.
         os.environ.pop("VLLM_MARLIN_INPUT_DTYPE", None)
+        patches.accept_weight_only_fp8_blocks()
     # Only the model's own patch, since importing another's code takes time.
     family = config.get("model_type")
     if family == "gpt_oss":

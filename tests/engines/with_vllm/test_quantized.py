@@ -1,11 +1,15 @@
 """vLLM reads a quantised copy. Its kernels need a card, so plain products stand in for them."""
 
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from torch.nn.functional import linear
+from vllm.config import set_current_vllm_config
+from vllm.distributed import destroy_model_parallel
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w8a16_fp8 as fp8_scheme,
@@ -14,10 +18,15 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_wNa16 as int4_scheme,
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, gptq_pack
+from vllm.model_executor.model_loader import get_model
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from flash.backends.verl.child.__main__ import start_colocated
+from flash.engines.vllm.prepare import prepare_vllm
+from flash.models.adapted import load_base
+from flash.models.quantized.choice import FAMILIES, linear_layers
 from flash.models.tokenizer import load_chat
 from flash.runs.events import EVENTS_VARIABLE, Events
 from flash.training.loop import train
@@ -41,33 +50,37 @@ class PlainKernel:
         else:
             codes, scales = layer.weight.T, layer.weight_scale
         block = torch.ones(len(codes) // len(scales), codes.shape[1] // scales.shape[1])
-        self.weight = (codes.float() * torch.kron(scales.data.float(), block)).bfloat16()
+        layer.plain_weight = (codes.float() * torch.kron(scales.data.float(), block)).bfloat16()
 
     def apply_weights(self, layer, inputs, bias):
-        return linear(inputs, self.weight, bias)
+        return linear(inputs, layer.plain_weight, bias)
 
 
-def chosen_on(capability, choose, monkeypatch):
-    """What vLLM's own choice would be, on a card."""
+@contextmanager
+def pretending(capability, monkeypatch):
+    """vLLM then chooses the kernel that it would on such a card."""
     with monkeypatch.context() as card:
         card.setattr(type(current_platform), "_enum", PlatformEnum.CUDA)
         own = classmethod(lambda *_, **__: DeviceCapability(*capability))
         card.setattr(type(current_platform), "get_device_capability", own)
-        return choose()
+        yield
 
 
-@pytest.mark.parametrize("name", ["4bit", "fp8", "awq", "fp8-block"])
-def test_vllm_samples_from_the_trainers_values(make_job, project, monkeypatch, name):
-    is_own, model = name in ("4bit", "fp8"), project / "model"
-    quantized.save_model(model) if is_own else quantized.save_published(model, name)
-    (project / "environment.py").write_text(REWARD)
+@pytest.fixture
+def choices(monkeypatch):
+    """Puts the stand-in in place of each format's kernel, and records what vLLM asked for."""
     monkeypatch.setenv("VLLM_TEST_FORCE_FP8_MARLIN", "0")
-    monkeypatch.setattr(int4_scheme, "choose_mp_linear_kernel", int4 := Mock())
-    monkeypatch.setattr(fp8_scheme, "init_wfp8_a16_linear_kernel", fp8 := Mock())
-    int4.return_value = fp8.side_effect = PlainKernel
-    asked = f"quantization={name if is_own else 'none'}"
-    fused = ("engine.fused_layers=true", "engine.offload_trainer=true")
-    job = make_job(f"model={model}", asked, *SMALL, *fused, "engine.enforce_eager=true")
+    int4, fp8 = Mock(return_value=PlainKernel), Mock(side_effect=PlainKernel)
+    monkeypatch.setattr(int4_scheme, "choose_mp_linear_kernel", int4)
+    monkeypatch.setattr(fp8_scheme, "init_wfp8_a16_linear_kernel", fp8)
+    return int4, fp8
+
+
+def test_grpo_samples_from_the_trainers_values(make_job, project, monkeypatch, choices):
+    model = quantized.save_model(project / "model")
+    (project / "environment.py").write_text(REWARD)
+    pins = ("engine.fused_layers=true", "engine.offload_trainer=true", "engine.enforce_eager=true")
+    job = make_job(f"model={model}", "quantization=4bit", *SMALL, *pins, "data.eval=null")
     monkeypatch.setenv(EVENTS_VARIABLE, str(job.run.events_file))
     events = Events(job.run.events_file)
 
@@ -77,20 +90,46 @@ def test_vllm_samples_from_the_trainers_values(make_job, project, monkeypatch, n
     steps = [line for line in job.run.metrics() if "loss" in line]
     assert len(steps) == 2 and steps[0]["grad_norm"] > 0
     assert all(line["rollout_kl"] < 0.0005 for line in steps)
-    assert backend._server.engine.list_loras()
+    assert choices[0].called and backend._server.engine.list_loras()
+
+
+@pytest.mark.parametrize(
+    "name, family",
+    [("4bit", family) for family in FAMILIES]
+    + [(name, "qwen3") for name in ("fp8", "awq", "fp8-block")],
+)
+def test_vllm_holds_every_value_and_has_a_kernel_for_it(
+    tmp_path, monkeypatch, choices, name, family
+):
+    is_own, (int4, fp8) = name in ("4bit", "fp8"), choices
+    quantized.save_model(tmp_path, family) if is_own else quantized.save_published(tmp_path, name)
+    folder = quantized.chosen(tmp_path, name if is_own else "none")[1].write()
+    prepare_vllm(str(folder))
+    config = EngineArgs(str(folder), max_model_len=64, enforce_eager=True).create_engine_config()
+    with set_current_vllm_config(config):
+        destroy_model_parallel()
+        init_worker_distributed_environment(config, 0, f"file://{tmp_path}/group", 0, "gloo")
+        model = get_model(vllm_config=config)
+
+    ours = linear_layers(load_base(folder, torch.bfloat16, False))
+    for path, layer in model.named_modules():
+        if hasattr(layer, "plain_weight"):
+            parent, _, own = path.rpartition(".")
+            parts = [own] if path in ours else model.packed_modules_mapping[own]
+            held = [ours.pop(f"{parent}.{part}").dequantized(torch.bfloat16) for part in parts]
+            assert torch.equal(layer.plain_weight, torch.cat(held))
+    assert not ours
     for card in ((8, 0), (8, 6), (8, 9), (9, 0), (12, 0)):
-        if "fp8" in name:
-            kernel = chosen_on(
-                card,
-                lambda: kernels.init_wfp8_a16_linear_kernel(**fp8.call_args.kwargs),
-                monkeypatch,
-            )
-            assert type(kernel).__name__ == "MarlinFP8ScaledMMLinearKernel"
-        else:
-            kernel = chosen_on(
-                card, lambda: kernels.choose_mp_linear_kernel(*int4.call_args.args), monkeypatch
-            )
-            assert kernel.__name__ == ("Machete" if card == (9, 0) else "Marlin") + "LinearKernel"
+        with pretending(card, monkeypatch):
+            if "fp8" in name:
+                config = kernels.FP8ScaledMMLinearLayerConfig(**fp8.call_args.kwargs)
+                kernel = kernels.choose_scaled_mm_linear_kernel(
+                    config, kernels._POSSIBLE_WFP8A16_KERNELS
+                )
+            else:
+                kernel = kernels.choose_mp_linear_kernel(*int4.call_args.args)
+        is_machete = card == (9, 0) and "fp8" not in name
+        assert kernel.__name__.startswith("Machete" if is_machete else "Marlin")
 
 
 def test_the_test_checkpoints_are_packed_as_vllm_packs_them():

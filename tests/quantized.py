@@ -22,6 +22,7 @@ from tests import tiny
 
 FP8 = torch.float8_e4m3fn
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group"}
 _FP8 = {"num_bits": 8, "type": "float"}
 COMPRESSED = {

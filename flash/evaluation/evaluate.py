@@ -69,6 +69,7 @@ def evaluate(request: Request, observe: EventHandler) -> Record:
         "seed": loaded.config.train.seed,
         "engine": "vllm" if job.plan.backend == "verl" else "torch",
         "device": job.plan.gpu.name if job.plan.gpu else job.plan.trainer.device,
+        "quantization": job.adapter.base_quantization,
         "created": now(),
     } | compare(rows, request.measure, options.pass_mark)
     try:

@@ -36,7 +36,7 @@ def model_card(trained: Trained, name: str, has_vision: bool, manifest: Record) 
         *_quantization(config, manifest),
         "## Use",
         _block(_usage(trained, is_merged, has_vision, commit), "python"),
-        *_results(trained),
+        *_results(trained, manifest.get("quantization", "none")),
         "## Data",
         _data(trained),
         "## Export check",
@@ -106,7 +106,7 @@ output = model.generate(**inputs, max_new_tokens=64)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
-def _results(trained: Trained) -> list[str]:
+def _results(trained: Trained, quantization: str) -> list[str]:
     lines = {
         line["step"]: line for line in comparable(trained.summary["evaluations"], trained.step)
     }
@@ -118,16 +118,19 @@ def _results(trained: Trained) -> list[str]:
         rows = [(n.removeprefix("eval_"), before.get(n), after.get(n)) for n in names]
         start = f"At step {first}, where the reward changed" if first else "Before"
         parts.append(_table(("Held-out, in training", start, "After"), rows))
-    if compared := [_compared(one) for one in read_evaluations(trained.run, trained.checksum)]:
+    evaluations = read_evaluations(trained.run, trained.checksum)
+    if compared := [_compared(one, quantization) for one in evaluations]:
         header = ("`flash eval`", "Against", "Baseline", "This", "95% interval of the change", "")
         parts.append(_table(header, compared))
     return ["## Results", *(parts or ["It was not measured on held-out rows."])]
 
 
-def _compared(result: Record) -> tuple[Any, ...]:
+def _compared(result: Record, quantization: str) -> tuple[Any, ...]:
     setup = f"{result['measure']}, {result['rows']:,} rows of {_public(result['data'])}"
     if result["temperature"] is not None:
         setup += f", {result['samples']} x temperature {result['temperature']:g}"
+    if (used := result.get("quantization", quantization)) != quantization:
+        setup += f", with quantization={used}"
     interval = result["interval"] and "{:+.3f} to {:+.3f}".format(*result["interval"])
     means = (result["baseline"]["mean"], result["adapter"]["mean"])
     return setup, result["against"], *means, interval, result["verdict"]

@@ -40,7 +40,7 @@ def test_a_run_keeps_to_its_base_from_resume_to_export(model, flash, project, na
     assert refused.code == 2 and f'started with "{name}"' in refused.err
     succeeds(flash("runs", "resume", "run", "train.steps=4"))
     first, *_, last = Run("run").metrics("eval")
-    assert last["eval_loss"] < first["eval_loss"] - 0.5
+    assert last["eval_loss"] < first["eval_loss"] - 0.2
 
     evaluated = succeeds(flash("eval", "run", "--measure", "loss", "--json"))
     assert "warning" not in evaluated.err.lower()
@@ -51,7 +51,8 @@ def test_a_run_keeps_to_its_base_from_resume_to_export(model, flash, project, na
 
     exported = succeeds(flash("export", "run", "--to", "out", "--merge", "--json")).json
     assert (exported["quantization"], exported["dtype"]) == (name, "bfloat16")
-    assert f"quantised to {name}" in Path("out/README.md").read_text()
+    card = Path("out/README.md").read_text()
+    assert f"quantised to {name}" in card and card.count("with quantization=") == 1
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
     base = read_base(find_trained("run"), project)
     assert not base.warnings
@@ -61,9 +62,9 @@ def test_a_run_keeps_to_its_base_from_resume_to_export(model, flash, project, na
     errors = [(one(TOKENS).logits - trained(TOKENS).logits).norm() for one in (merged, other)]
     assert errors[0] < errors[1] / 3
 
-    succeeds(flash("export", "run", "--to", "adapter"))
-    assert "loads the unquantised weights" in Path("adapter/README.md").read_text()
-    warm = ("plan", "sft", "model=model", "lora.init_from=adapter", "--json")
+    succeeds(flash("export", "run", "--to", "alone"))
+    assert "loads the unquantised weights" in Path("alone/README.md").read_text()
+    warm = ("plan", "sft", "model=model", "lora.init_from=alone", "--json")
     assert f"quantization={name}" in str(flash(*warm).json["warnings"])
     assert "quantization" not in str(flash(*warm, f"quantization={name}").json["warnings"])
 

@@ -14,6 +14,10 @@ from flash.errors import InputError, first_line
 from flash.models.quantized.scheme import Scheme
 
 INDEX_FILE = "model.safetensors.index.json"
+COPIED_FILES = (
+    *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"),
+    *("LICENSE*", "NOTICE*"),
+)
 # In every copy's name. Stored adapters depend on the values, so those may never change.
 LAYOUT_VERSION = 1
 
@@ -28,7 +32,8 @@ class QuantizedCopy:
     @staticmethod
     def of(model: str, source: Path, scheme: Scheme) -> "QuantizedCopy":
         """A Hub snapshot is named by its commit, so its weights need not be here yet."""
-        files = sorted(source.iterdir()) if Path(model).is_absolute() else []
+        patterns = ("*.safetensors", *COPIED_FILES) if Path(model).is_absolute() else ()
+        files = sorted({path for pattern in patterns for path in source.glob(pattern)})
         stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
         digest = sha256(repr((LAYOUT_VERSION, str(source), scheme, stamps)).encode()).hexdigest()
         name = f"{Path(model).name[:100]}-{scheme.name}-{digest[:16]}"

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flash.errors import InputError, first_line
-from flash.models.quantized.cache import INDEX_FILE, weight_files
+from flash.models.quantized.cache import COPIED_FILES, INDEX_FILE, weight_files
 from flash.models.quantized.choice import linear_layers
 from flash.models.quantized.scheme import Scheme
 from flash.models.quantized.values import Take, Values, read_values
@@ -26,7 +26,6 @@ from flash.models.shape import build_skeleton
 from flash.units import GIB
 
 SHARD_BYTES = GIB
-_COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 # vLLM would read these too.
 _OF_THE_OLD_WEIGHTS = ("*.index.json", "*quant*config.json")
 # These describe activations, or repeat what the config says.
@@ -37,7 +36,7 @@ _UNUSED = (
 
 
 def convert(source: Path, scheme: Scheme, target: Path) -> None:
-    for path in {path for pattern in _COPIED for path in source.glob(pattern)}:
+    for path in {path for pattern in COPIED_FILES for path in source.glob(pattern)}:
         if path.is_file() and not any(map(path.match, _OF_THE_OLD_WEIGHTS)):
             shutil.copyfile(path, target / path.name)
     config = json.loads((source / "config.json").read_bytes())

@@ -18,7 +18,7 @@ def keep_evaluation(run: RunDirectory, result: Record, adapter_checksum: int) ->
 def read_evaluations(run: RunDirectory, adapter_checksum: int | None = None) -> list[Record]:
     """The latest of each setup, for one adapter or for all."""
     latest = {
-        repr([line["rows"], *(line[key] for key in _SETUP)]): line
+        repr([line["rows"], line.get("quantization", "none"), *(line[key] for key in _SETUP)]): line
         for line in Follower(run.path / EVALUATIONS_FILE).read()
         if adapter_checksum in (None, line["adapter_crc32"])
     }

@@ -28,7 +28,8 @@ function comparisons(runs) {
   const row = (run, one) => [
     [runLabel(run), `step ${number(one.step)}, against ${one.against}`],
     `${count(one.rows, "row")} of ${lastPart(one.data)}` +
-      (one.temperature ? `, ${one.samples} × temperature ${one.temperature}` : ""),
+      (one.temperature ? `, ${one.samples} × temperature ${one.temperature}` : "") +
+      (one.quantization && one.quantization !== "none" ? `, base in ${one.quantization}` : ""),
     `${one.measure} ${one.baseline.mean.toFixed(3)} → ${one.adapter.mean.toFixed(3)}`,
     signed(one.difference) + (one.interval ? ` (${one.interval.map(signed).join(" to ")})` : ""),
     html("b", { class: VERDICTS[one.verdict] ?? "" }, one.verdict),

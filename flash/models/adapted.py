@@ -31,10 +31,11 @@ def load_base(
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     options = {}
+    report: dict[str, Any] = {"missing_keys": []}
     if is_mxfp4(config):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     if getattr(config, "quantization_config", None) and not is_mxfp4(config):
-        model, report = load_quantized(folder, config, dtype, device), {"missing_keys": []}
+        model = load_quantized(folder, config, dtype, device)
     else:
         model, report = model_class(config).from_pretrained(
             folder,

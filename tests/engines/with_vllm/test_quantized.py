@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel
 from vllm.engine.arg_utils import EngineArgs
+from vllm.envs import disable_envs_cache
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w8a16_fp8 as fp8_scheme,
@@ -69,6 +70,7 @@ def pretending(capability, monkeypatch):
 @pytest.fixture
 def choices(monkeypatch):
     """Puts the stand-in in place of each format's kernel, and records what vLLM asked for."""
+    disable_envs_cache()  # An earlier test's engine froze the variables once it had started.
     monkeypatch.setenv("VLLM_TEST_FORCE_FP8_MARLIN", "0")
     int4, fp8 = Mock(return_value=PlainKernel), Mock(side_effect=PlainKernel)
     monkeypatch.setattr(int4_scheme, "choose_mp_linear_kernel", int4)

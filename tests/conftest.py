@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With torch and transformers loaded, a full collection takes a good part of a second.
+gc.set_threshold(50_000, 20, 100)
 settings.register_profile(
     "seeded",
     derandomize=True,

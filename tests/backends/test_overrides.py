@@ -91,7 +91,7 @@ def test_a_raw_override_comes_last_and_the_plan_sees_it(project, flash, raw, set
     planned = plan_with(flash, raw).json
     assert planned["overrides"][-1] == raw
     assert planned["settings"][setting]["value"] == value
-    assert not planned["warnings"]
+    assert len(planned["warnings"]) == (value == "fp8")  # Which says what it costs.
 
 
 @pytest.mark.parametrize(

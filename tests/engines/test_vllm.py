@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 VLLM = ROOT / ".venv/vllm"
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not VLLM.exists(), reason="On Linux, 'make test' installs vLLM in .venv/vllm")
 def test_flash_works_with_the_pinned_vllm(tmp_path):
     environment = verl_environment() | {

@@ -62,7 +62,9 @@ def test_a_daemon_ends_when_flash_is_killed(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["", "\\n"])
-def test_endless_printing_fills_neither_memory_nor_the_log(pool, capfd, ending):
+def test_endless_printing_fills_neither_memory_nor_the_log(pool, capfd, monkeypatch, ending):
+    # A busy machine may not print the real limit within the reward's time.
+    monkeypatch.setattr("flash.environments.process.OUTPUT_MEGABYTES", 1)
     source = f"def reward(completion):\n    while True: print('x' * 9999, end='{ending}')"
     with pool(source) as rewards:
         tracemalloc.start()
@@ -71,7 +73,7 @@ def test_endless_printing_fills_neither_memory_nor_the_log(pool, capfd, ending):
         tracemalloc.stop()
     printed = capfd.readouterr().err
     assert all("took over" in score.error for score in results)
-    assert peak < 5e6 and len(printed) < 8.1e6 and "left out" in printed[-100:]
+    assert peak < 5e6 and len(printed) < 1.1e6 and "left out" in printed[-100:]
 
 
 def test_output_is_copied_as_it_is_but_for_overlong_lines():

@@ -6,6 +6,8 @@ BIN := .venv/bin
 PINS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo base)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
+# Three workers fill two cores, since many tests wait for other processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 SEED ?= 0
 VLLM := $(if $(filter Linux,$(shell uname)),.venv/vllm/.installed)
 # What vLLM imports as far as Flash uses it, beyond requirements/dev.txt.
@@ -21,9 +23,9 @@ quickstart: install
 	test -d quickstart || $(BIN)/flash init quickstart
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
-# Three workers fill two cores, since many tests wait for other processes.
 test: install .venv/.dev .venv/sky .venv/trl/.installed $(VLLM)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
+	$(PYTEST) -m "not slow"
+	$(PYTEST) -m slow -rfEs $(if $(SLOW_UNTIL),--slow-until $(SLOW_UNTIL))
 
 gpu-test: install .venv/.dev
 	$(BIN)/pytest -s tests/gpu --confcutdir=tests/gpu --gsm8k=$(GSM8K)

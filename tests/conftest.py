@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 
-pytest_plugins = ["tests.finished_run"]
+pytest_plugins = ["tests.finished_run", "tests.slow"]
 # `make gpu-test` runs those, without this file.
 collect_ignore = ["gpu"]
 # engines/test_vllm.py runs these, in a process that can import vLLM.

@@ -1,0 +1,47 @@
+"""The tests that start clusters and several trainers. `make test` runs them last."""
+
+import time
+
+import pytest
+
+SLOW = (
+    "test_ray.py::test_a_run_outlives",
+    "test_ray.py::test_what_the_cluster_cannot_do",
+    "test_skypilot.py::test_a_preempted_run",
+    "test_skypilot.py::test_skypilot_itself",
+    "test_opd_shards_student_and_teacher",
+    "sampler_then_uses[single_process=false]",
+    "sampler_then_uses[merge_adapter=false]",
+    "agrees_with_the_embedded_backend[2-",
+    "test_episodes_run_ahead_while_the_engine_sleeps",
+    "test_verls_worker_trains_the_merged_weights",
+    "test_on_verl_the_engine_is_given_each_side",
+    "test_the_kernels_keep_the_gradient_in_tritons_interpreter",
+    "test_a_run_ahead_learns",
+    "test_a_detached_run_is_cancelled_and_resumed",
+    "test_a_shipped_config_trains",
+    "outside_the_checkout[dev]",
+    "outside_the_checkout[git]",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow-until", type=float, help="Start no slow test after this Unix time.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: listed in tests/slow.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(name in item.nodeid for name in SLOW):
+            item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    until = item.config.getoption("slow_until")
+    if until and time.time() > until and item.get_closest_marker("slow"):
+        pytest.skip("this machine has used up the time that --slow-until allows")

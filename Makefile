@@ -25,7 +25,7 @@ quickstart: install
 
 test: install .venv/.dev .venv/sky .venv/trl/.installed $(VLLM)
 	$(PYTEST) -m "not slow"
-	$(PYTEST) -m slow -rfEs $(if $(SLOW_UNTIL),--slow-until $(SLOW_UNTIL))
+	$(PYTEST) -m slow -v $(if $(SLOW_UNTIL),--slow-until $(SLOW_UNTIL))
 
 gpu-test: install .venv/.dev
 	$(BIN)/pytest -s tests/gpu --confcutdir=tests/gpu --gsm8k=$(GSM8K)

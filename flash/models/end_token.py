@@ -5,12 +5,12 @@ leaves the head alone, so it can make the token no likelier than they are, and a
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from flash.data.chat import Chat
-from flash.data.dialect import shared_length
 
 # As a share of a usual row's length. SmolLM2-135M's <|im_end|> is 0.02 from the nearest other
 # added token, and its instruction-tuned release's is 0.2.
@@ -18,7 +18,6 @@ LEAST_DISTANCE = 0.05
 USUAL_ROWS = 2048
 # A model with a tied head stores only its embeddings.
 _HEADS = ("lm_head", "embed_out", "embed_tokens", "wte", "word_embeddings", "embeddings")
-_TEXTS = ("Qxfirst", "Axfirst", "Qxsecond", "Axsecond")
 
 
 def untrained_tokens(folder: Path, chat: Chat, tokens: list[int]) -> list[int]:
@@ -27,7 +26,8 @@ def untrained_tokens(folder: Path, chat: Chat, tokens: list[int]) -> list[int]:
 
     stored: dict[str, Path] = {}
     for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
+        # Fetching the weights explains a damaged file.
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
             stored |= dict.fromkeys(file.keys(), path)
     names = (name for head in _HEADS for name in stored if f".{name}".endswith(f".{head}.weight"))
     if (name := next(names, None)) is None:
@@ -49,10 +49,7 @@ def ending_with(chat: Chat, old: int, new: int) -> str:
     A first prompt so stays as it was, and the adapter works under the original template too.
     """
     was, now = chat.tokenizer.convert_ids_to_tokens([old, new])
-    roles = ("user", "assistant") * 2
-    text = chat.render([{"role": r, "content": t} for r, t in zip(roles, _TEXTS, strict=True)])
-    leads = [text.partition(_TEXTS[n])[2].partition(_TEXTS[n + 1])[0] for n in (0, 2)]
-    lead = leads[0][: shared_length(*leads)].rpartition(was)[2]
+    lead = chat.dialect.opening.rpartition(was)[2]
     opening, was, now = map(_literal, (lead, was, now))
     # Jinja drops one newline at the end of a template, and one after a tag.
     source = chat.tokenizer.get_chat_template().removesuffix("\n")

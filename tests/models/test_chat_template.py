@@ -113,3 +113,18 @@ def test_with_no_usable_end_the_run_is_refused_or_warned(project, base, flash):
     name_end(base, tiny.END)
     read = inputs(project, "model=base")
     assert read.chat_template is None and "answers would not end" in " ".join(read.warnings)
+
+
+def test_damaged_weights_are_explained_to_sft_too(base, flash):
+    (base / "model.safetensors").write_text("version https://git-lfs")
+    result = flash("train", "sft", "model=base")
+    assert result.code == 2 and "git lfs pull" in result.err
+
+
+def test_a_turn_with_reasoning_gets_the_other_end_too(project, base):
+    thought = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    template = tiny.CHATML.replace("{{ m.content }}", thought + "{{ m.content }}")
+    (project / "chat.jinja").write_text(template)
+    chat = inputs(project, "model=base", "data.chat_template=chat.jinja").chat
+    turns = [TURNS[0], TURNS[1] | {"reasoning_content": "r"}]
+    assert chat.render(turns).endswith("<think>r</think>a<|endoftext|>\n")

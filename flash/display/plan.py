@@ -89,7 +89,7 @@ def print_plan(planned: PlannedRun, rental: Rental | None = None) -> None:
         each = " on each node" * (planned.machine.nodes > 1)
         say(f"\nEstimated host memory{each}: {gib(host.peak)}{of}", "bold")
         table((f"  {name.replace('_', ' ')}", gib(size)) for name, size in host.parts.items())
-    if estimate := planned.as_json()["estimate"]:
+    if estimate := planned.estimate:
         whole = "" if rental else f", and {duration(estimate['run_seconds'])} in all"
         say(f"\nEstimated time: {estimate['step_seconds']:,.1f} s a step{whole}", "bold")
         if planned.inputs.workload.generates:

@@ -36,7 +36,7 @@ def read_chat(
     # An earlier adapter keeps its template, and a model's config may know better than this test.
     if config.lora.init_from or untrained[0] in own:
         return chat, template, [f"{cause} {fix}"]
-    usable = [token for token in own if token not in untrained_tokens(folder, chat, own)]
+    usable = sorted(set(own) - set(untrained_tokens(folder, chat, own)))
     if usable and len(untrained) == 1:
         mended = ending_with(chat, untrained[0], usable[0])
         other = load_chat(folder, config, mended)

@@ -58,7 +58,7 @@ class PlannedRun:
         return min(seconds, 60 * (self.loaded.config.train.max_minutes or seconds))
 
     @property
-    def estimate(self) -> dict[str, float | None] | None:
+    def estimate(self) -> dict[str, Any] | None:
         """None where nothing like it was measured: off verl, or on a card that is not listed."""
         plan, inputs = self.plan, self.inputs
         if plan.backend != "verl" or plan.gpu is None or plan.gpu.key not in SPEEDS:

@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from flash.config.schema import RunConfig
+from flash.data.dialect import QUESTION
 from flash.errors import InputError, KeyRefused, first_line
 from flash.models.adapter_spec import TEMPLATE_FILE
 from flash.models.files import locate_model
@@ -18,7 +19,6 @@ PLAIN_TEMPLATE = (
     "{% if not loop.first %}{{ '\\n\\n' }}{% endif %}{{ message['content'] }}"
     "{% endif %}{% endfor %}"
 )
-_QUESTION = "Qxfirst"
 
 
 def chosen_template(folder: Path, config: RunConfig, adapter: str | None) -> str | None:
@@ -60,11 +60,9 @@ def _problem(folder: Path, config: RunConfig, template: str) -> str | None:
     if not template.strip():
         return ": is empty."
     try:
-        prompt = load_chat(folder, config, template).render(
-            [{"role": "user", "content": _QUESTION}], add_generation_prompt=True
-        )
+        prompt = load_chat(folder, config, template).render([QUESTION], add_generation_prompt=True)
     except TemplateSyntaxError as error:
         return f":{error.lineno}: {first_line(error).rstrip('.')}."
     except Exception:  # It may need more than this made-up turn. The rows will tell.
         return None
-    return None if _QUESTION in prompt else ": does not write the user's message."
+    return None if QUESTION["content"] in prompt else ": does not write the user's message."

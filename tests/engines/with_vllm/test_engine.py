@@ -24,6 +24,16 @@ SMALL = (
 REWARD = "def reward(completion): return sum(map(ord, completion)) % 997 / 997"
 
 
+def take_two_steps(job, model, monkeypatch):
+    monkeypatch.setenv(EVENTS_VARIABLE, str(job.run.events_file))
+    events = Events(job.run.events_file)
+    backend = start_colocated(job, events, load_chat(model, job.config))
+    train(job, lambda _: backend, events)
+    steps = [line for line in job.run.metrics() if "loss" in line]
+    assert len(steps) == 2 and steps[0]["grad_norm"] > 0
+    return backend, steps
+
+
 @pytest.fixture
 def trained(make_job, project, monkeypatch):
     """Takes two steps, and checks that the second was sampled from what the first had learnt."""
@@ -32,12 +42,7 @@ def trained(make_job, project, monkeypatch):
         model = tiny.save_model(project / "qwen3", "qwen3", head_dim=64, num_hidden_layers=1)
         (project / "environment.py").write_text(REWARD)
         job = make_job(f"model={model}", *SMALL, *settings)
-        monkeypatch.setenv(EVENTS_VARIABLE, str(job.run.events_file))
-        events = Events(job.run.events_file)
-        backend = start_colocated(job, events, load_chat(model, job.config))
-        train(job, lambda _: backend, events)
-        steps = [line for line in job.run.metrics() if "loss" in line]
-        assert len(steps) == 2 and steps[0]["grad_norm"] > 0
+        backend, steps = take_two_steps(job, model, monkeypatch)
         assert all(line["rollout_kl"] < 0.002 for line in steps)
         allocator.sleep.assert_called_with(offload_tags=("weights",))
         return backend

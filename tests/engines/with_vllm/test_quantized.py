@@ -24,15 +24,11 @@ from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from flash.backends.verl.child.__main__ import start_colocated
 from flash.engines.vllm.prepare import prepare_vllm
 from flash.models.adapted import load_base
 from flash.models.quantized.choice import FAMILIES, linear_layers
-from flash.models.tokenizer import load_chat
-from flash.runs.events import EVENTS_VARIABLE, Events
-from flash.training.loop import train
 from tests import quantized
-from tests.engines.with_vllm.test_engine import REWARD, SMALL
+from tests.engines.with_vllm.test_engine import REWARD, SMALL, take_two_steps
 
 
 class PlainKernel:
@@ -83,14 +79,9 @@ def test_grpo_samples_from_the_trainers_values(make_job, project, monkeypatch, c
     (project / "environment.py").write_text(REWARD)
     pins = ("engine.fused_layers=true", "engine.offload_trainer=true", "engine.enforce_eager=true")
     job = make_job(f"model={model}", "quantization=4bit", *SMALL, *pins, "data.eval=null")
-    monkeypatch.setenv(EVENTS_VARIABLE, str(job.run.events_file))
-    events = Events(job.run.events_file)
 
-    backend = start_colocated(job, events, load_chat(model, job.config))
-    train(job, lambda _: backend, events)
+    backend, steps = take_two_steps(job, model, monkeypatch)
 
-    steps = [line for line in job.run.metrics() if "loss" in line]
-    assert len(steps) == 2 and steps[0]["grad_norm"] > 0
     assert all(line["rollout_kl"] < 0.0005 for line in steps)
     assert choices[0].called and backend._server.engine.list_loras()
 

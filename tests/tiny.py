@@ -121,7 +121,7 @@ def save_model(folder, family="llama", seed=0, template=CHATML, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     save_tokenizer(folder, template)
     return folder

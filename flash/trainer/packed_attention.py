@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -37,6 +36,31 @@ class Packing:
         longest = max(end - start for start, end in pairwise(ends))
         return cls(boundaries, own, longest, places, ends, whole)
 
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """Takes and gives [tokens, heads, dim]."""
+        if self.seen is not None:
+            key, value = key.index_select(0, self.seen), value.index_select(0, self.seen)
+        window = window if window and window < self.longest else None
+        if not _has_flash(query):
+            own, seen = np.diff(self.boundaries).tolist(), np.diff(self.seen_boundaries).tolist()
+            sequences = zip(query.split(own), key.split(seen), value.split(seen), strict=True)
+            return torch.cat([_one_sequence(*one, scale, window) for one in sequences])
+        # With fewer queries than keys, FlashAttention aligns the mask at their ends. torch's
+        # varlen_attn wraps this operator in Python, which a short pass notices.
+        output: Tensor = torch.ops.aten._flash_attention_forward.default(
+            *(query.contiguous(), key.contiguous(), value.contiguous()),
+            *(self.on_device, self.seen_on_device, self.longest, self.longest),
+            dropout_p=0.0,
+            is_causal=not window,
+            return_debug_mask=False,
+            scale=scale,
+            window_size_left=window - 1 if window else -1,
+            window_size_right=0,
+        )[0]
+        return output
+
 
 def packed_attention(
     module: Any,
@@ -53,25 +77,11 @@ def packed_attention(
     """Takes [1, heads, tokens, dim] and gives [1, tokens, heads, dim], as transformers expects."""
     # Under autocast, rotary embeddings and norms can leave queries and keys in fp32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    if packing.seen is not None:
-        key, value = key.index_select(0, packing.seen), value.index_select(0, packing.seen)
-    window = sliding_window if sliding_window and sliding_window < packing.longest else None
-    if query.is_cuda and query.dtype == torch.bfloat16:
-        # With fewer queries than keys, FlashAttention aligns the mask at their ends.
-        output = varlen_attn(
-            query.contiguous(),
-            key.contiguous(),
-            value.contiguous(),
-            *(packing.on_device, packing.seen_on_device, packing.longest, packing.longest),
-            scale=scaling,
-            window_size=(window - 1 if window else -1, 0),
-        )
-        assert isinstance(output, Tensor)
-    else:
-        own, seen = np.diff(packing.boundaries).tolist(), np.diff(packing.seen_boundaries).tolist()
-        sequences = zip(query.split(own), key.split(seen), value.split(seen), strict=True)
-        output = torch.cat([_one_sequence(*one, scaling, window) for one in sequences])
-    return output[None], None
+    return packing.attend(query, key, value, scaling, sliding_window)[None], None
+
+
+def _has_flash(query: Tensor) -> bool:
+    return query.is_cuda and query.dtype == torch.bfloat16
 
 
 def _one_sequence(

@@ -160,7 +160,7 @@ def test_gradients_are_a_plain_models_and_no_weight_is_kept_for_them(model, name
     (found, kept), (expected, usual) = gradient(loaded(model, name, dtype)), gradient(plain)
 
     assert (found - expected).norm() < (1e-5 if dtype == torch.float32 else 0.02) * expected.norm()
-    assert not kept and (usual or way == "checkpointed")
+    assert not kept and (usual or way != "peft")
 
 
 def test_a_copy_is_reused_until_it_is_damaged_or_the_model_changes(model, tmp_path):

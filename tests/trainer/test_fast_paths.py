@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flash.config.schema import LoraConfig
 from flash.errors import RunError
+from flash.models import recompute
 from flash.models.adapted import AdaptedModel, load_base
 from flash.models.fused import layers
 from flash.models.lora import resolve_adapter
@@ -39,9 +40,9 @@ from tests.rounding import small_update_kept
 CPU = torch.device("cpu")
 
 
-def adapted(folder, temperature=1.0):
+def adapted(folder, temperature=1.0, targets="all-linear"):
     """With an adapter that is no longer zero, so that both of its halves get a gradient."""
-    spec = resolve_adapter(build_skeleton(folder, False), LoraConfig(rank=4))
+    spec = resolve_adapter(build_skeleton(folder, False), LoraConfig(rank=4, targets=targets))
     model = AdaptedModel(load_base(folder, torch.float32, False), spec, 0, "tiny")
     model.assign({name: torch.randn_like(weight) / 20 for name, weight in model.weights.items()})
     return model, TokenScorer(model, tiny.VOCAB, temperature)
@@ -95,10 +96,12 @@ def test_the_starting_policy_comes_back_to_the_last_bit(tmp_path, is_warm, round
     if rounds_first is not None:
         layers.fuse(model.module, False, rounds_first)
 
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
+
     def scores(moves=False):
         if moves:
             model.assign({name: torch.randn_like(w) / 20 for name, w in model.weights.items()})
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             return scorer.score(batch).logprobs_T.tolist(), counter.get_total_flops()
 
     scores()
@@ -112,19 +115,42 @@ def test_the_starting_policy_comes_back_to_the_last_bit(tmp_path, is_warm, round
 
 
 def check_kernels(folder):
-    cases = [("llama", 1.0, False, 23), ("qwen3", 0.7, True, 27), ("gemma2", 1.0, True, 16)]
-    cases.append(("qwen3_5_text", 1.0, True, 25))
-    for family, temperature, packing, replaced in cases:
-        sizes = {"hidden_size": 40, "head_dim": 12}
-        model, scorer = adapted(tiny.save_model(Path(folder, family), family, **sizes), temperature)
+    windowed = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    # The family, its changes, the adapted layers, how it runs, and the modules that are replaced.
+    cases = [
+        ("llama", {"mlp_bias": True}, "all-linear", {"padded"}, 23),
+        ("llama", {"sliding_window": 5}, ["v_proj", "up_proj"], {"rounds first"}, 13),
+        ("qwen3", {}, "all-linear", {"cold", "checkpointed"}, 27),
+        ("qwen2", windowed, ["q_proj", "v_proj", "down_proj"], set(), 15),
+        ("mistral", {"sliding_window": 5}, ["o_proj"], set(), 11),
+        ("gemma2", {}, "all-linear", {"own attention"}, 16),
+        ("qwen3_5_text", {}, "all-linear", {"own attention"}, 25),
+    ]
+    for number, (family, changes, targets, how, replaced) in enumerate(cases):
+        sizes = {"num_hidden_layers": 2, "hidden_size": 40, "head_dim": 12, **changes}
+        saved = tiny.save_model(Path(folder, str(number)), family, **sizes)
+        model, scorer = adapted(saved, 0.7 if "cold" in how else 1.0, targets)
         for weight in model.module.parameters():
             if weight.dim() == 1:
                 weight.data += torch.randn_like(weight) / 4
-        expected = outcome(model, scorer, packing=False)
+        expected, packing, called = outcome(model, scorer, False), "padded" not in how, set()
         assert not packing or enable_packing(model, scorer, tiny.VOCAB) is None
-        assert len(layers.fuse(model.module, with_kernels=True)) == replaced
+        assert len(layers.fuse(model.module, True, "rounds first" in how)) == replaced
+        if "checkpointed" in how:
+            model.module.gradient_checkpointing_enable(recompute.OPTIONS)
+            model.set_training(True)
+        for name, module in model.module.named_modules():
+            if name.endswith(("q_proj", "up_proj")):
+                module.register_forward_hook(partial(note, called, name.rpartition(".")[2]))
         scorer.is_fused = True
+
         assert_same(outcome(model, scorer, packing), expected)
+        assert ("q_proj" in called) == bool(how & {"padded", "own attention"}), family
+        assert ("up_proj" in called) == (family == "gemma2")
+
+
+def note(called, name, *_):
+    called.add(name)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton runs on Linux")

@@ -13,10 +13,12 @@ from flash.models.fused.lora import lora_forward
 from flash.models.fused.matching import (
     ROTARY,
     calls_rotary,
+    is_attention,
     is_gated_mlp,
     is_gated_norm,
     is_offset_norm,
     is_rms_norm,
+    sliding_window,
 )
 from flash.models.quantized.linear import QuantizedLinear
 
@@ -30,7 +32,7 @@ def fuse(model: nn.Module, with_kernels: bool, rounds_first: bool = False) -> li
     for module in model.modules():
         forward = adapted if _is_plain_lora(module) else None
         if with_kernels:
-            forward = forward or _kernel_forward(module)
+            forward = forward or _kernel_forward(module, rounds_first)
         if forward and "forward" not in vars(module):
             module.forward = MethodType(forward, module)
             changed.append(module)
@@ -46,16 +48,27 @@ def _is_plain_lora(module: Any) -> bool:
     return type(module) is LoraLinear and type(module.base_layer) in (nn.Linear, QuantizedLinear)
 
 
-def _kernel_forward(module: Any) -> Forward | None:
+def _are_plain(*layers: Any) -> bool:
+    return all(_is_plain_lora(one) or type(one) in (nn.Linear, QuantizedLinear) for one in layers)
+
+
+def _kernel_forward(module: Any, rounds_first: bool) -> Forward | None:
+    from flash.models.fused.blocks import FusedAttention, FusedMlp
+
     if is_rms_norm(module):
         return _norm_forward
     if is_offset_norm(module):
         return _offset_norm_forward
     if is_gated_norm(module):
         return _gated_norm_forward
-    if is_gated_mlp(module):
-        return _mlp_forward
-    return _with_fused_rotary(type(module).forward) if calls_rotary(module) else None
+    if is_gated_mlp(module) and _are_plain(module.gate_proj, module.up_proj, module.down_proj):
+        return FusedMlp(module, rounds_first)
+    if not calls_rotary(module):
+        return None
+    plain = _with_fused_rotary(type(module).forward)
+    if is_attention(module) and _are_plain(*(getattr(module, f"{x}_proj") for x in "qkvo")):
+        return FusedAttention(module, sliding_window(module), plain, rounds_first)
+    return plain
 
 
 @cache
@@ -85,10 +98,6 @@ def _offset_norm_forward(norm: Any, x: Tensor) -> Any:
 
 def _gated_norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor) -> Any:
     return _operations().Gate.apply(gate, _norm_forward(norm, hidden_states))
-
-
-def _mlp_forward(mlp: Any, x: Tensor) -> Any:
-    return mlp.down_proj(_operations().Gate.apply(mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:

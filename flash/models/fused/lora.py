@@ -1,84 +1,119 @@
-"""A frozen linear layer and its adapter as one operation."""
+"""Frozen linear layers and their adapters, in as few products as they allow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
 
 from flash.models.quantized.linear import QuantizedLinear
 
+Saved = Sequence[Tensor]
+"""The inputs, their product with the stacked As, those As, and each B. Empty without an adapter."""
 
-def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tensor:
-    """Stands in for the forward of peft's Linear.
+
+class Projections:
+    """Layers that read one input. Autograd's functions call these two passes from their own.
 
     peft and vLLM round the base's product before they add the adapter's, which in bfloat16 erases
     much of a small update. Merged weights keep it. `rounds_first` does as the former do.
     """
-    base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-    is_packed = isinstance(base, QuantizedLinear)
-    dtype = base.compute_dtype if is_packed else base.weight.dtype
-    inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
-    if layer.disable_adapters:
-        weight_OI = base.dequantized(dtype) if is_packed else base.weight
-        return _base_alone(inputs_TI, weight_OI, base.bias, rounds_first).view(
-            *inputs.shape[:-1], -1
-        )
-    weights = (base if is_packed else base.weight, base.bias, down.weight, up.weight)
-    outputs_TO: Tensor = _LoraLinear.apply(
-        inputs_TI, *weights, layer.scaling["default"], rounds_first
-    )
+
+    def __init__(self, layers: Sequence[Any], rounds_first: bool) -> None:
+        self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self._places = [n for n, layer in enumerate(layers) if isinstance(layer, LoraLinear)]
+        self._adapted, self._rounds_first = [layers[n] for n in self._places], rounds_first
+        self._downs = [layer.lora_A["default"].weight for layer in self._adapted]
+        self._ups = [layer.lora_B["default"].weight for layer in self._adapted]
+        # An adapter has one rank and one scale.
+        self._scale = self._adapted[0].scaling["default"] if self._adapted else 0
+        self.factors: list[nn.Parameter] = [*self._downs, *self._ups]
+        first = self._bases[0]
+        self.dtype = first.compute_dtype if type(first) is QuantizedLinear else first.weight.dtype
+
+    def forward(self, inputs_TI: Tensor) -> tuple[list[Tensor], Saved]:
+        saved: Saved = ()
+        factors: dict[int, tuple[Tensor, Tensor]] = {}
+        if self._adapted and not self._adapted[0].disable_adapters:
+            down_RI = torch.cat(self._downs) if len(self._downs) > 1 else self._downs[0]
+            down_RI, ups = down_RI.to(self.dtype), [up.to(self.dtype) for up in self._ups]
+            low_TR = inputs_TI.new_empty(inputs_TI.shape[0], down_RI.shape[0])
+            low_TR.addmm_(inputs_TI, down_RI.T, beta=0, alpha=self._scale)
+            pairs = zip(self._each(low_TR, 1), ups, strict=True)
+            factors = dict(zip(self._places, pairs, strict=True))
+            saved = inputs_TI, low_TR, down_RI, *ups
+        return [self._output(n, inputs_TI, factors.get(n)) for n in range(len(self._bases))], saved
+
+    def backward(
+        self, saved: Saved, slopes: Sequence[Tensor], wants_inputs: bool = True
+    ) -> tuple[Any, list[Tensor | None]]:
+        """From each output's slope, that of the inputs and those of `factors`."""
+        slope_TI = None
+        factors: list[Tensor | None] = [None] * len(self.factors)
+        if saved:
+            inputs_TI, low_TR, down_RI, *ups = saved
+            slope_TR, own = torch.empty_like(low_TR), [slopes[n] for n in self._places]
+            for part_TR, slope_TO, up_OR in zip(self._each(slope_TR, 1), own, ups, strict=True):
+                part_TR.addmm_(slope_TO, up_OR, beta=0, alpha=self._scale)
+            factors = [*self._each(fp32_product(slope_TR.T, inputs_TI), 0)]
+            factors += map(fp32_product, [slope_TO.T for slope_TO in own], self._each(low_TR, 1))
+            slope_TI = torch.mm(slope_TR, down_RI) if wants_inputs else None
+        for n, slope_TO in enumerate(slopes if wants_inputs else ()):
+            if slope_TI is None:
+                slope_TI = torch.mm(slope_TO, self._weight(n))
+            else:
+                slope_TI.addmm_(slope_TO, self._weight(n))
+        return slope_TI, factors
+
+    def _output(self, n: int, inputs_TI: Tensor, factors: tuple[Tensor, Tensor] | None) -> Tensor:
+        """A disabled adapter's is by the same product as one of zeros, and so has the same bits."""
+        weight_OI, bias_O = self._weight(n), self._bases[n].bias
+        if self._rounds_first or n not in self._places:
+            outputs_TO = nn.functional.linear(inputs_TI, weight_OI, bias_O)
+            return outputs_TO.addmm_(factors[0], factors[1].T) if factors else outputs_TO
+        outputs_TO = inputs_TI.new_empty(inputs_TI.shape[0], weight_OI.shape[0])
+        # Halved and doubled, because with a beta of 1 cuBLAS rounds first on an H100.
+        if factors:
+            outputs_TO.addmm_(factors[0], factors[1].T, beta=0, alpha=0.5)
+        else:
+            outputs_TO.zero_()
+        outputs_TO.addmm_(inputs_TI, weight_OI.T, beta=2)
+        return outputs_TO if bias_O is None else outputs_TO.add_(bias_O)
+
+    def _weight(self, n: int) -> Tensor:
+        """Never kept, since it may be sharded, offloaded or packed between two uses."""
+        base = self._bases[n]
+        return base.dequantized(self.dtype) if type(base) is QuantizedLinear else base.weight
+
+    def _each(self, stacked: Tensor, dim: int) -> Sequence[Tensor]:
+        return stacked.chunk(len(self._ups), dim) if len(self._ups) > 1 else (stacked,)
+
+
+def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tensor:
+    """Stands in for the forward of peft's Linear."""
+    return project(Projections([layer], rounds_first), inputs)
+
+
+def project(layer: Projections, inputs: Tensor) -> Tensor:
+    inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(layer.dtype)
+    outputs_TO: Tensor = _Project.apply(layer, inputs_TI, *layer.factors)
     return outputs_TO.view(*inputs.shape[:-1], -1)
 
 
-def _base_alone(
-    inputs_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, rounds_first: bool
-) -> Tensor:
-    """By the same product as below, so that it equals an adapter of zeros to the last bit."""
-    if rounds_first:
-        return torch.nn.functional.linear(inputs_TI, weight_OI, bias_O)
-    outputs_TO = inputs_TI.new_zeros(len(inputs_TI), len(weight_OI))
-    outputs_TO.addmm_(inputs_TI, weight_OI.T, beta=2)
-    return outputs_TO if bias_O is None else outputs_TO.add_(bias_O)
-
-
-class _LoraLinear(torch.autograd.Function):
-    """One product adds itself to the other, where peft makes three more passes."""
-
+class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs_TI: Tensor,
-        weight_OI: Tensor | QuantizedLinear,
-        bias_O: Tensor | None,
-        down_RI: Tensor,
-        up_OR: Tensor,
-        scale: float,
-        rounds_first: bool,
-    ) -> Tensor:
-        down_RI, up_OR = down_RI.to(inputs_TI.dtype), up_OR.to(inputs_TI.dtype)
-        low_TR = torch.mm(inputs_TI, down_RI.T).mul_(scale)
-        ctx.scale, ctx.packed = scale, None
-        if isinstance(weight_OI, QuantizedLinear):
-            ctx.packed, weight_OI = weight_OI, weight_OI.dequantized(inputs_TI.dtype)
-        ctx.save_for_backward(inputs_TI, None if ctx.packed else weight_OI, down_RI, up_OR, low_TR)
-        if rounds_first:
-            return torch.nn.functional.linear(inputs_TI, weight_OI, bias_O).addmm_(low_TR, up_OR.T)
-        # Halved and doubled, because with a beta of 1 cuBLAS rounds first on an H100.
-        outputs_TO = inputs_TI.new_empty(len(inputs_TI), len(weight_OI))
-        outputs_TO.addmm_(low_TR, up_OR.T, beta=0, alpha=0.5).addmm_(inputs_TI, weight_OI.T, beta=2)
-        return outputs_TO if bias_O is None else outputs_TO.add_(bias_O)
+    def forward(ctx: Any, layer: Projections, inputs_TI: Tensor, *_: Tensor) -> Tensor:
+        (outputs_TO,), saved = layer.forward(inputs_TI)
+        ctx.layer = layer
+        ctx.save_for_backward(*saved)
+        return outputs_TO
 
     @staticmethod
     def backward(ctx: Any, slope_TO: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_TI, weight_OI, down_RI, up_OR, low_TR = ctx.saved_tensors
-        slope_TR = torch.mm(slope_TO, up_OR).mul_(ctx.scale)
-        slope_TI = None
-        if ctx.needs_input_grad[0]:
-            if ctx.packed:
-                weight_OI = ctx.packed.dequantized(inputs_TI.dtype)
-            slope_TI = torch.mm(slope_TR, down_RI).addmm_(slope_TO, weight_OI)
-        slope_RI, slope_OR = fp32_product(slope_TR.T, inputs_TI), fp32_product(slope_TO.T, low_TR)
-        return slope_TI, None, None, slope_RI, slope_OR, None, None
+        wants_inputs = ctx.needs_input_grad[1]
+        slope_TI, factors = ctx.layer.backward(ctx.saved_tensors, [slope_TO], wants_inputs)
+        return None, slope_TI, *factors
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:

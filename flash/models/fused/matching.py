@@ -10,17 +10,41 @@ from typing import Any
 from torch import nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.mistral.modeling_mistral import MistralAttention
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 ROTARY = "apply_rotary_pos_emb"
 
 
 def is_rms_norm(module: Any) -> bool:
-    return _is_same(type(module).forward, llama.LlamaRMSNorm.forward) and module.weight.dim() == 1
+    return _is_like(module, llama.LlamaRMSNorm) and module.weight.dim() == 1
 
 
 def is_gated_mlp(module: Any) -> bool:
     silus = (nn.SiLU, type(ACT2FN["silu"]))
-    return _is_same(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in silus
+    return _is_like(module, llama.LlamaMLP) and type(module.act_fn) in silus
+
+
+def is_attention(module: Any) -> bool:
+    """Llama's, or that with a sliding window, or that with Qwen3's norms of each head too."""
+    if hasattr(module, "q_norm"):
+        return _is_like(module, Qwen3Attention) and all(
+            map(is_rms_norm, (module.q_norm, module.k_norm))
+        )
+    return _is_like(module, llama.LlamaAttention, MistralAttention, Qwen2Attention)
+
+
+def sliding_window(attention: Any) -> int | None:
+    """From where the layer's own code takes it."""
+    if _is_like(attention, llama.LlamaAttention):
+        return None
+    source = attention.config if _is_like(attention, MistralAttention) else attention
+    return getattr(source, "sliding_window", None)
+
+
+def _is_like(module: Any, *classes: Any) -> bool:
+    return any(_is_same(type(module).forward, one.forward) for one in classes)
 
 
 def is_gated_delta(module: Any) -> bool:

@@ -1,10 +1,10 @@
 """The Triton kernels as differentiable functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from flash.models.fused import kernels
 from flash.models.fused.lora import fp32_product
@@ -12,20 +12,30 @@ from flash.models.fused.lora import fp32_product
 BLOCK = 4096
 
 
+def cdiv(size: int, block: int) -> int:
+    """Triton's own, and its next_power_of_2, take the CPU nearly as long as a launch."""
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         values, ctx.epsilon = values.contiguous(), epsilon
         ctx.save_for_backward(values, weight)
-        return _rms_norm(values, weight, epsilon, None)
+        return rms_norm(values, weight, epsilon)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
         values, weight = ctx.saved_tensors
-        return _rms_norm(values, weight, ctx.epsilon, slope.contiguous()), None, None
+        return rms_norm(values, weight, ctx.epsilon, slope.contiguous()), None, None
 
 
-def _rms_norm(values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | None) -> Tensor:
+def rms_norm(values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | None = None) -> Tensor:
+    """Given the result's `slope`, it returns that of the values."""
     out, width = torch.empty_like(values), values.shape[-1]
     rows, columns = values.numel() // width, next_power_of_2(width)
     at_once, is_backward = max(1, BLOCK // columns), slope is not None
@@ -42,14 +52,14 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.angles = (cos.contiguous(), sin.contiguous())
-        return _rotate(values, ctx.angles, is_backward=False)
+        return rotate(values, ctx.angles)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return _rotate(slope, ctx.angles, is_backward=True), None, None
+        return rotate(slope, ctx.angles, is_backward=True), None, None
 
 
-def _rotate(values: Tensor, angles: tuple[Tensor, Tensor], is_backward: bool) -> Tensor:
+def rotate(values: Tensor, angles: Sequence[Tensor], is_backward: bool = False) -> Tensor:
     values = values.contiguous()
     out, (heads, width) = torch.empty_like(values), values.shape[-2:]
     rows, columns = values.numel() // width, next_power_of_2(width // 2)
@@ -66,18 +76,29 @@ class Gate(torch.autograd.Function):
     def forward(ctx: Any, gates: Tensor, values: Tensor) -> Tensor:
         gates, values = gates.contiguous(), values.contiguous()
         ctx.save_for_backward(gates, values)
-        out, size = torch.empty_like(gates), gates.numel()
-        kernels.gate[(cdiv(size, BLOCK),)](gates, values, out, size, BLOCK, num_warps=8)
-        return out
+        return gate(gates, values)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor]:
         gates, values = ctx.saved_tensors
-        slopes, size = (torch.empty_like(gates), torch.empty_like(values)), gates.numel()
-        kernels.gate_backward[(cdiv(size, BLOCK),)](
-            gates, values, slope.contiguous(), *slopes, size, BLOCK, num_warps=8
-        )
-        return slopes
+        return gate_backward(gates, values, slope.contiguous(), torch.empty_like(gates))
+
+
+def gate(gates: Tensor, values: Tensor) -> Tensor:
+    out, size = torch.empty_like(gates), gates.numel()
+    kernels.gate[(cdiv(size, BLOCK),)](gates, values, out, size, BLOCK, num_warps=8)
+    return out
+
+
+def gate_backward(
+    gates: Tensor, values: Tensor, slope: Tensor, into: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gates' slope goes `into` a tensor, which may be `slope` itself."""
+    slopes, size = (into, torch.empty_like(values)), gates.numel()
+    kernels.gate_backward[(cdiv(size, BLOCK),)](
+        gates, values, slope, *slopes, size, BLOCK, num_warps=8
+    )
+    return slopes
 
 
 def choose_tokens(

@@ -47,12 +47,11 @@ def bar(name: str, result: Record, scale: float, y: int) -> Iterator[str]:
     yield text(x + 8, y + 15, f"{result['step_seconds']:.2f} s")
 
 
-def draw(results: Record, *others: Record) -> str:
-    """Each panel is from one host."""
-    shapes, y = [text(16, 26, f"Seconds a GRPO step, on one {results['gpu']}")], 40
+def draw(*hosts: Record) -> str:
+    shapes, y = [text(16, 26, "Seconds a GRPO step. Each panel is from one host.")], 40
     panels = [
-        (title + ", on another host" * (host is not results), host[task])
-        for host in (results, *others)
+        (f"{title} ({host['gpu'].split()[1]})", host[task])
+        for host in hosts
         for task, title in TITLES.items()
         if SIDES.keys() & host.get(task, {})
     ]

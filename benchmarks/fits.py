@@ -28,16 +28,16 @@ from flash.hardware.machine import this_machine
 from flash.runs.jsonl import Follower, Record
 
 
-def _in_4_bits(model: str, card: str, tokens: int, group_size: int, steps: int) -> Task:
-    return Task(model, 1, tokens, {}, steps, group_size, quantization="4bit", card=card)
+def _in_4_bits(model: str, card: str, tokens: int, group_size: int) -> Task:
+    return Task(model, 1, tokens, {}, 1, group_size, quantization="4bit", card=card)
 
 
 ROWS = {
-    "8b-16gib": _in_4_bits("dense-8b", "rtx4080", 2048, group_size=4, steps=2),
-    "14b-24gib": _in_4_bits("dense-14b", "rtx4090", 2048, group_size=4, steps=2),
-    "8b-24gib-long": _in_4_bits("dense-8b", "rtx4090", 32_000, group_size=2, steps=1),
-    "32b-80gib-long": _in_4_bits("dense-32b", "h100", 16_000, group_size=2, steps=1),
-    "32b-24gib": _in_4_bits("dense-32b", "rtx4090", 1024, group_size=2, steps=1),
+    "8b-16gib": _in_4_bits("dense-8b", "rtx4080", 2048, group_size=4),
+    "14b-24gib": _in_4_bits("dense-14b", "rtx4090", 2048, group_size=4),
+    "8b-24gib-long": _in_4_bits("dense-8b", "rtx4090", 32_000, group_size=2),
+    "32b-80gib-long": _in_4_bits("dense-32b", "h100", 16_000, group_size=2),
+    "32b-24gib": _in_4_bits("dense-32b", "rtx4090", 1024, group_size=2),
     "4b-24gib": replace(TASKS["real"], steps=2, card="rtx4090"),
     "4b-80gib": replace(TASKS["real"], steps=2, card="h100"),
 }

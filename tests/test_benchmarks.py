@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import compare, random_model, smaller_card
+from benchmarks import compare, kernel_times, random_model, smaller_card
 from benchmarks.watch import Watched
 from benchmarks.workloads import TASKS, link_as_copy
 from flash.config import cache_root
@@ -95,3 +95,10 @@ def test_the_figures_leave_out_the_warm_up():
     found = compare.figures(Watched(steps, seen_at=[9, 17, 24, 26, 29, 32]), TASKS["1.7b"])
     assert (found["step_seconds"], found["tokens_a_second"]) == (3, 200)
     assert found["seconds_a_sample"] == 8 / (3 * 128)
+
+
+def test_kernels_that_run_at_once_keep_the_gpu_busy_once():
+    times = [(4, 1, "rms_norm"), (0, 3, "nvjet_tst"), (1, 1, "flash_fwd_cutlass"), (2, 1.5, "gemv")]
+    found = kernel_times.summary(map(kernel_times.Kernel._make, times))
+    assert found["busy_seconds"] == 4.5 and found["longest"][0] == [3, "nvjet_tst"]
+    assert [found[kind] for kind in kernel_times.KINDS] == [1, 4.5, 0, 1]

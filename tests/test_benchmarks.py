@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import compare, kernel_times, random_model, smaller_card
+from benchmarks import compare, kernel_times, learning, random_model, smaller_card
 from benchmarks.watch import Watched
 from benchmarks.workloads import TASKS, link_as_copy
 from flash.config import cache_root
@@ -102,3 +102,16 @@ def test_kernels_that_run_at_once_keep_the_gpu_busy_once():
     found = kernel_times.summary(map(kernel_times.Kernel._make, times))
     assert found["busy_seconds"] == 4.5 and found["longest"][0] == [3, "nvjet_tst"]
     assert [found[kind] for kind in kernel_times.KINDS] == [1, 4.5, 0, 1]
+
+
+def test_a_curve_places_each_evaluation_by_its_start_and_the_samples_before_it():
+    phases = [(110, "loading vLLM"), (130, "evaluating"), (134, "training"), (190, "evaluating")]
+    events = [{"event": "phase", "time": at, "message": name} for at, name in phases]
+    events += [{"event": "warning", "time": 191}, {"event": "outcome", "time": 196}]
+    steps = [{"step": n, "loss": 0, "completions": 8 * n, "step_seconds": 28} for n in (1, 2)]
+    lines = [{"step": 0, "eval_reward": 0.4}, *steps, {"step": 2, "eval_reward": 0.5}]
+
+    found = learning.figures(lines, events, 100, 100)
+
+    assert (found["start_seconds"], found["evaluation_share"]) == (30, 0.1)
+    assert [list(point.values()) for point in found["curve"]] == [[0, 0, 30, 0.4], [2, 24, 90, 0.5]]

@@ -1,4 +1,4 @@
-"""Starts a job's backend in this process, for work other than training."""
+"""Starts a job's backend in this process, for work other than a child's own run."""
 
 import os
 from typing import Protocol
@@ -30,3 +30,12 @@ def start_backend(job: Job, events: Events, chat: Chat) -> Backend:
     from flash.backends.verl.child.__main__ import start_colocated
 
     return start_colocated(job, events, chat)
+
+
+def start_trainer(job: Job, events: Events, chat: Chat) -> Trainer:
+    """As a run would. On verl, an algorithm that samples nothing gets no engine."""
+    if job.plan.backend == "embedded" or job.algorithm_spec.generates:
+        return start_backend(job, events, chat)
+    from flash.backends.verl.child.__main__ import start_sft
+
+    return start_sft(job, events)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from flash.backends.shared.dispatcher import Caller, DispatchedBackend, Dispatcher
-from flash.backends.start import PRELOADS, start_backend
+from flash.backends.start import PRELOADS, start_trainer
 from flash.data.chat import Chat
 from flash.models.process_cache import free_memory, process_cache
 from flash.runs.events import Events
@@ -74,12 +74,8 @@ class SharedProcess:
         if self._has_garbage:
             self._has_garbage = False
             free_memory()
-        if job.plan.backend == "verl" and not job.algorithm_spec.generates:
-            from flash.backends.verl.child.__main__ import start_sft
-
-            return start_sft(job, events)
-        if job.plan.backend == "embedded" or job.shared_by == 1:
-            return start_backend(job, events, chat)
+        if job.plan.backend == "embedded" or job.shared_by == 1 or not job.algorithm_spec.generates:
+            return start_trainer(job, events, chat)
         from flash.backends.verl.child.shared_engine import SharedEngine
 
         self._engine = self._engine or SharedEngine()

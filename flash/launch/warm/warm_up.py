@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from flash.backends.start import start_backend
+from flash.backends.start import start_backend, start_trainer
 from flash.engines.interface import Sampling
 from flash.models.tokenizer import load_chat
 from flash.runs.events import Events
@@ -15,17 +15,13 @@ TOKENS = 16
 
 def work(job: Job, events: Events) -> None:
     chat, rollout = load_chat(job.model_folder, job.config, job.chat_template), job.config.rollout
-    if not job.algorithm_spec.generates and job.plan.backend == "verl":
-        from flash.backends.verl.child.__main__ import start_sft
-
-        start_sft(job, events)
+    if job.plan.backend == "embedded" or not job.algorithm_spec.generates:
+        start_trainer(job, events, chat)
         return
-    backend = start_backend(job, events, chat)
-    if job.plan.backend == "verl":
-        sampling = Sampling.of(rollout, job.end_tokens)
-        sampling = replace(sampling, max_tokens=min(TOKENS, sampling.max_tokens))
-        prompt = list(job.prose[0][: job.plan.engine.max_model_len - sampling.max_tokens])
-        backend.generate([prompt] * job.plan.engine.max_num_seqs, sampling)
+    sampling = Sampling.of(rollout, job.end_tokens)
+    sampling = replace(sampling, max_tokens=min(TOKENS, sampling.max_tokens))
+    prompt = list(job.prose[0][: job.plan.engine.max_model_len - sampling.max_tokens])
+    start_backend(job, events, chat).generate([prompt] * job.plan.engine.max_num_seqs, sampling)
 
 
 if __name__ == "__main__":

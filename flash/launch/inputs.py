@@ -182,6 +182,7 @@ def _read_inputs(
         mean_prompt_tokens=data.train.measures.tokens // sequences if data else None,
         compared_sequences=answers,
         trains_by_group=spec.trains_by_group(config),
+        groups_share_prompts=spec.generates and not episodes,
     )
     if data and spec.data == "pairs":
         most = max(split.measures.most_sequences for split in data.splits)

@@ -35,6 +35,8 @@ class Workload:
     """Whether the loss compares with the starting adapter, of which a copy is then kept."""
     trains_by_group: bool = False
     """Whether a group's passes can be made before the other groups are scored."""
+    groups_share_prompts: bool = False
+    """Not so in episodes, where each may start in its own way."""
 
     def __post_init__(self) -> None:
         if self.prompts_per_step < 1 or self.group_size < 1:

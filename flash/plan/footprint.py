@@ -25,6 +25,8 @@ class Layout:
     share: bool = False
     offload_activations: bool = False
     overlap: bool = False
+    spare_prompts: int = 0
+    """That the cache holds beyond a step's own."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,24 @@ class Footprint:
         share = ceil(self.load.sequences_per_step * layout.tensor_parallel / self.gpus)
         return min(layout.slots, share)
 
+    def cached_prompts(self, layout: Layout) -> int:
+        """vLLM's prefix cache holds a group's prompt once."""
+        load, sequences = self.load, self.cached_sequences(layout)
+        is_cached = rules.prefix_caching(self.model).value and self.pins.prefix_caching is not False
+        if not (is_cached and load.groups_share_prompts and self.is_in_process(layout)):
+            return sequences
+        # The slots can begin and end within a group.
+        return min(sequences, ceil(sequences / load.group_size) + 1 + layout.spare_prompts)
+
     def kv_bytes(self, layout: Layout, sequences: int | None = None) -> int:
         """One GPU's part of the cache that these sequences need at full length."""
-        model, width = self.model, 1 if layout.fp8 else BF16
+        model, load, width = self.model, self.load, 1 if layout.fp8 else BF16
         sequences = sequences or self.cached_sequences(layout)
-        whole = max(
-            memory.kv_cache(model, self.load.sequence_tokens, sequences, layout.slots, width),
-            memory.kv_cache(model, self.pins.max_model_len or 0, 1, layout.slots, width),
-        )
+        whole = memory.kv_cache(model, load.sequence_tokens, sequences, layout.slots, width)
+        if (prompts := self.cached_prompts(layout)) < sequences:
+            whole = min(whole, memory.shared_kv_cache(model, load, prompts, sequences, width))
+        longest = memory.kv_cache(model, self.pins.max_model_len or 0, 1, layout.slots, width)
+        whole = max(whole, longest)
         return ceil(whole / min(layout.tensor_parallel, model.kv_heads))
 
     def engine_bytes(self, layout: Layout) -> int:

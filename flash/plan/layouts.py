@@ -66,6 +66,14 @@ class Problem(Footprint):
         )
         return self._shrunk_to_fit(replace(layout, slots=slots or layout.slots)) or layout
 
+    def with_spare_prompts(self, layout: Layout) -> Layout:
+        """Held-out rows have a prompt each, so the memory that is left goes to those."""
+        if self.pins.max_num_seqs:
+            return layout  # A retry pins them, and must not spend what it has just freed.
+        most = self.cached_sequences(layout) - self.cached_prompts(layout)
+        spare = largest(0, most, lambda n: self._fits(replace(layout, spare_prompts=n)))
+        return replace(layout, spare_prompts=spare or 0)
+
     def overlapping(self, layout: Layout) -> Setting[bool]:
         return rules.overlap_update(self.model, self.load, self.is_single_process, layout.sleep)
 

@@ -148,6 +148,16 @@ def kv_cache(model: ModelShape, tokens: int, sequences: int, slots: int, width: 
     return (pages + slots * model.recurrent_layers + model.layers) * block * per_token
 
 
+def shared_kv_cache(
+    model: ModelShape, load: Workload, prompts: int, sequences: int, width: int
+) -> int:
+    """As kv_cache, where `sequences` continue a few `prompts`. Only whole blocks are shared, and
+    a stride can reach into one more."""
+    own = ceil(load.completion_tokens / KV_BLOCK_TOKENS) + 2
+    blocks = prompts * (load.prompt_tokens // KV_BLOCK_TOKENS) + sequences * own
+    return kv_cache(model, blocks * KV_BLOCK_TOKENS, 1, 0, width)
+
+
 def prefill_tokens(shares_weights: bool) -> int:
     return SHARED_PREFILL_TOKENS if shares_weights else PREFILL_TOKENS
 

@@ -74,7 +74,7 @@ def _without_idle_fp8(plan: Plan, problem: Problem, machine: Machine) -> Plan:
 def _plan(problem: Problem, layout: Layout, machine: Machine, best: Layout | None) -> Plan:
     model, load, gpu, pins = problem.model, problem.load, problem.gpu, problem.pins
     for_the_host = _limited_by_the_host(problem, layout, best)
-    layout = problem.with_extra_slots(problem.with_overlap(layout))
+    layout = problem.with_spare_prompts(problem.with_extra_slots(problem.with_overlap(layout)))
     settings: dict[str, Setting[Any]] = {
         "max_num_seqs": _max_num_seqs(problem, layout),
         "max_model_len": rules.max_model_len(load),
@@ -156,11 +156,9 @@ def _kv_cache_dtype(problem: Problem, layout: Layout) -> Setting[str]:
 
 
 def _kv_cache_memory_bytes(problem: Problem, layout: Layout) -> Setting[int]:
-    size = problem.kv_bytes(layout)
-    reason = (
-        f"{gib(size)} holds {problem.cached_sequences(layout)} sequences "
-        f"of {problem.load.sequence_tokens:,} tokens"
-    )
+    size, sequences = problem.kv_bytes(layout), problem.cached_sequences(layout)
+    reason = f"{gib(size)} holds {sequences} sequences of {problem.load.sequence_tokens:,} tokens"
+    reason += ", since a group shares its prompt" * (problem.cached_prompts(layout) < sequences)
     return Setting(size, reason + ", and each slot's recurrent state" * problem.model.is_hybrid)
 
 

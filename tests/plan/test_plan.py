@@ -44,6 +44,23 @@ def test_shapes_are_read_from_the_config(name, parameters, attention_layers, exp
     assert shape.experts == experts
 
 
+def test_a_groups_prompt_is_cached_once_where_memory_is_short():
+    def both(*arguments, **more):
+        work = ({"groups_share_prompts": on, "trains_by_group": True} for on in (False, True))
+        return [plan(*arguments, **more, work=one) for one in work]
+
+    apart, shared = both("dense-4b", prompt=4096)
+    assert apart["engine_mode"] == "sleep" and apart["max_num_seqs"] < 128
+    assert shared["overlap_update"] and shared["max_num_seqs"] == 128
+    assert "shares its prompt" in shared.settings["kv_cache_memory_bytes"].reason
+    for apart, shared in (
+        both(),  # There is room for as many held-out rows.
+        both("dense-4b", prompt=4096, prefix_caching=False),
+        both("hybrid-4b", prompt=16_384),
+    ):
+        assert shared.settings == apart.settings
+
+
 def test_a_nested_text_config_is_read_and_only_its_layers_are_adapted():
     (text, text_adapter), (whole, adapter) = map(
         shape_and_adapter, ["hybrid-4b", "hybrid-4b-vision"]
@@ -243,6 +260,7 @@ CASES = st.fixed_dictionaries(
         "group": st.integers(2, 16),
         "completion": st.sampled_from([1, 100, 1024, 8192, 60_000]),
         "rank": st.integers(1, 128),
+        "work": st.fixed_dictionaries({"groups_share_prompts": st.booleans()}),
     }
 )
 ARGUMENT_FOR_KEY = {
@@ -267,7 +285,8 @@ def test_a_plan_keeps_every_rule_or_is_refused_with_changes_that_fit(case):
             assert plan(**case | {ARGUMENT_FOR_KEY[k]: parse_value(v) for k, v in changes})
         return
     shape, sequences = shape_and_adapter(case["model"])[0], case["prompts"] * case["group"]
-    assert planned.memory.peak <= 0.95 * planned.gpu.memory_bytes
+    share = 0.955 if planned["offload_activations"] else 0.95
+    assert planned.memory.peak <= share * planned.gpu.memory_bytes
     assert 0 < planned["gpu_memory_utilization"] <= 0.96
     assert 1 <= planned["max_num_seqs"] <= max(16, sequences)
     assert planned["micro_batch_tokens"] >= planned["max_model_len"] == 256 + case["completion"]

@@ -1,5 +1,6 @@
 """The order of work, with vLLM's own scheduler and model runner."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -7,7 +8,10 @@ import pytest
 from flash.algorithms import early_update
 from flash.backends.verl.child.__main__ import start_colocated
 from flash.engines.interface import Sampling
+from flash.models.shape import build_skeleton, read_shape
 from flash.models.tokenizer import load_chat
+from flash.plan import memory
+from flash.plan.facts import Workload
 from flash.runs.events import EVENTS_VARIABLE, Events
 from flash.training.loop import train
 from tests import tiny
@@ -47,7 +51,9 @@ def watch_scheduler(backend, monkeypatch):
 
 
 def test_slots_are_refilled_in_blocks_and_greedy_rows_stay_the_same(start, monkeypatch):
-    _, _, backend = start("engine.max_num_seqs=8", "rollout.max_completion_tokens=8")
+    job, _, backend = start(
+        "engine.max_num_seqs=8", "engine.max_model_len=104", "rollout.max_completion_tokens=8"
+    )
     scheduler, admitted = watch_scheduler(backend, monkeypatch)
     prompts = [[5 + n] * (9 + n % 5) for n in range(14)]
     ends = list(range(0, 400, 3))
@@ -65,11 +71,24 @@ def test_slots_are_refilled_in_blocks_and_greedy_rows_stay_the_same(start, monke
 
     # With more slots than the cache can follow, a row is set aside and goes on later.
     pool = scheduler.kv_cache_manager.block_pool
-    pool.get_new_blocks(pool.get_num_free_blocks() - 5)
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - 5)
     monkeypatch.setattr(scheduler, "_preempt_request", Mock(wraps=scheduler._preempt_request))
     crowded = backend.generate(prompts[:7], greedy)
     assert scheduler._preempt_request.called
     assert [row.tokens for row in crowded] == [row.tokens for row in in_waves[:7]]
+
+    # The blocks that the planner counts hold two groups to their end, with each prompt once.
+    pool.free_blocks(taken)
+    prompts, work = [[5] * 95] * 4 + [[6] * 80] * 4, Workload(2, 4, 95, 8, 1, 1)
+    shape = read_shape(build_skeleton(job.model_folder, False), "tiny")
+    size = memory.shared_kv_cache(shape, work, 2, 8, memory.BF16)
+    blocks = size // (memory.KV_BLOCK_TOKENS * shape.kv_values_per_token * memory.BF16) - 1
+    pool.get_new_blocks(pool.get_num_free_blocks() - blocks)
+    admitted.clear()
+    scheduler._preempt_request.reset_mock()
+    whole = backend.generate(prompts, replace(greedy, end_tokens=[]))
+    assert blocks < 8 * 6 and admitted == [8] and not scheduler._preempt_request.called
+    assert {len(row.tokens) for row in whole} == {8}
 
 
 def test_a_group_is_trained_while_vllm_decodes_the_next(start, monkeypatch):

@@ -33,7 +33,8 @@ def _draw(colours: list[str], chance: random.Random) -> bytes:
     """A PNG with one shape of each colour, each in its own cell of a grid."""
     from PIL import Image, ImageDraw
 
-    picture = Image.new("RGB", (CELLS * CELL_PIXELS,) * 2, "white")
+    # With a palette, the file is half the size and several times as quick to write.
+    picture = Image.new("P", (CELLS * CELL_PIXELS,) * 2, "white")
     pen = ImageDraw.Draw(picture)
     for colour, cell in zip(colours, chance.sample(range(CELLS**2), len(colours)), strict=True):
         radius = chance.randint(CELL_PIXELS // 4, CELL_PIXELS * 3 // 8)

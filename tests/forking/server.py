@@ -42,7 +42,7 @@ KINDS = {
         (
             *("flash train", "flash.backends.embedded", "flash.evaluation.child"),
             *("flash.serving.child", "flash.hardware.device_probe", "flash.backends.shared"),
-            *("flash.launch.warm.daemon", "flash.launch.warm.resident"),
+            *("flash.launch.warm.daemon", "flash.launch.warm.model_process"),
         ),
         (
             *("flash.backends.embedded.backend", "flash.training.loop", "flash.training.child"),

@@ -53,10 +53,9 @@ def stand_in(tmp_path_factory):
     def model(name):
         folder = tmp_path_factory.mktemp("hub")
         if "VL" in name:
-            return tiny.save_vision_model(folder)
-        return tiny.save_model(
-            folder, seed=zlib.crc32(name.encode()), max_position_embeddings=16384
-        )
+            return tiny.save_vision_model(folder, num_hidden_layers=1)
+        sizes = {"num_hidden_layers": 1, "max_position_embeddings": 16384}
+        return tiny.save_model(folder, seed=zlib.crc32(name.encode()), **sizes)
 
     return model
 

@@ -127,7 +127,7 @@ def save_model(folder, family="llama", seed=0, template=CHATML, **changes):
     return folder
 
 
-def save_vision_model(folder, family="idefics3", template=None):
+def save_vision_model(folder, family="idefics3", template=None, **changes):
     """An image of 16 x 16 pixels is 4 tokens. SmolVLM's family also splits larger ones."""
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
@@ -146,7 +146,7 @@ def save_vision_model(folder, family="idefics3", template=None):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         family,
-        text_config=_COMMON | text,
+        text_config=_COMMON | text | changes,
         vision_config={"patch_size": 4, "initializer_range": 0.1} | vision,
         **own | ids,
     )

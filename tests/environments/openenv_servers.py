@@ -6,11 +6,12 @@ kinds of action.
 
 import socket
 import sys
+from importlib import import_module, invalidate_caches
 
 import uvicorn
-from echo_env.server.app import app as echo
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from openenv.cli.__main__ import app as openenv
 from openenv.core.env_server.http_server import create_app
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.mcp_environment import MCPEnvironment
@@ -59,8 +60,11 @@ class Doubler(MCPEnvironment):
         raise NotImplementedError
 
 
+# Here, since the command alone spends seconds on the same imports.
+openenv(["init", "echo_env"], standalone_mode=False)
+invalidate_caches()
 app = FastAPI()
-app.mount("/echo", echo)
+app.mount("/echo", import_module("echo_env.server.app").app)
 app.mount("/walk", create_app(Walk, Move, Place, max_concurrent_envs=2))
 app.mount("/tools", create_app(Doubler, CallToolAction, CallToolObservation))
 server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))

@@ -38,12 +38,10 @@ def openenv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("openenv")
     # With no uv to be found, it writes no lock file.
     variables = QUIET | {"PATH": str(OPENENV), "PYTHONPATH": str(folder), "HOME": str(folder)}
-    init = [OPENENV / "python", OPENENV / "openenv", "init", "echo_env"]
-    subprocess.run(init, cwd=folder, env=variables, check=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         script, number = Path(__file__).with_name("openenv_servers.py"), listener.fileno()
         command = [OPENENV / "python", "-P", script, str(number)]
-        server = subprocess.Popen(command, env=variables, pass_fds=[number])
+        server = subprocess.Popen(command, cwd=folder, env=variables, pass_fds=[number])
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
         httpx.get(f"{url}/echo/health", timeout=200, trust_env=False).raise_for_status()
@@ -132,9 +130,9 @@ def test_a_verifiers_taskset_trains_on_its_own_rows_and_reward(make_job, project
     part = {"use": "verifiers:echo-v1", "python": str(VERIFIERS / "python")}
     part["kwargs"] = {"taskset": {"phrases": ["e"]}}
     small = ("rollout.prompts_per_step=1", "rollout.max_completion_tokens=96", "train.steps=1")
-    job = make_job(f"environment={json.dumps(part)}", *OWN_ROWS, *small)
+    job = make_job(f"environment={json.dumps(part)}", *OWN_ROWS, *small, "rollout.group_size=2")
     tokenizer = load_chat(job.model_folder, job.config).tokenizer
-    said = iter(["e", "x", "E", "y"])
+    said = iter(["x", "E"])
 
     def generate(self, prompts, *_):
         outputs = [[*tokenizer.encode(next(said)), tiny.END] for _ in prompts]
@@ -144,7 +142,7 @@ def test_a_verifiers_taskset_trains_on_its_own_rows_and_reward(make_job, project
     (line,) = train_here(job)
 
     samples = Follower(job.run.samples_file).read()
-    assert {s["completion"]: s["reward"] for s in samples} == {"e": 1, "x": 0, "E": 1, "y": 0}
+    assert {s["completion"]: s["reward"] for s in samples} == {"x": 0, "E": 1}
     assert samples[0]["prompt"].endswith("exact phrase: e")
     assert line["reward/echoed"] == 0.5 and line["grad_norm"] > 0
 

@@ -23,6 +23,7 @@ from flash.rollouts.turns import TurnSampler
 from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Follower
 from flash.trainer.loss import staleness_weights
+from tests import tiny
 from tests.conftest import train_here
 from tests.rollouts.simulated import CountingEngine
 
@@ -170,8 +171,9 @@ TWO_TURNS = (
 
 def test_a_run_ahead_learns_and_reports_its_staleness(make_job, project):
     (project / "environment.py").write_text(SLOW.replace("0.5", "0.1"))
+    model = f"model={tiny.save_model(project / 'shallow', num_hidden_layers=1)}"
     longer = ("train.steps=36", "rollout.group_size=16", "data.eval=null")
-    job = make_job(*TWO_TURNS, *longer, "rollout.run_ahead=2")
+    job = make_job(model, *TWO_TURNS, *longer, "rollout.run_ahead=2")
 
     steps = train_here(job)
 

@@ -26,7 +26,7 @@ from tests.serving.scripted import Script, listening, running, server_spec
 @pytest.fixture(scope="module")
 def spec(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    return server_spec(tiny.save_vision_model(folder / "model"), folder)
+    return server_spec(tiny.save_vision_model(folder / "model", num_hidden_layers=1), folder)
 
 
 @pytest.fixture(scope="module")

@@ -86,6 +86,11 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("--kills")))
 
 
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
 @pytest.fixture
 def one_thread(monkeypatch):
     """Sums are repeatable only over the same number of threads."""
@@ -143,7 +148,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(
 ):
     chance, algorithm = random.Random(seed), list(OWN)[seed % 3]
     victim = ("flash", "everything", "the backend")[(seed + seed // 3) % 3]
-    tiny.save_model(project / "teacher", "qwen3", seed=1)
+    tiny.save_model(project / "teacher", "qwen3", seed=1, num_hidden_layers=1)
     words = [*COMMON, *OWN[algorithm], f"train.seed={seed}"]
     write_reward()
     unbroken = make_job(*words, "output=unbroken", algorithm=algorithm)

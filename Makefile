@@ -10,7 +10,8 @@ INSTALL := $(BIN)/uv pip install --quiet $(BYTECODE) --python $(BIN)/python
 EXPORT := $(BIN)/uv export --quiet --frozen --no-hashes --no-header --no-annotate --no-emit-project
 # Three workers fill two cores, since many tests wait for other processes.
 # Hundreds of processes import Flash, and without bytecode each would compile it again.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile \
+	--no-loadscope-reorder
 SEED ?= 0
 VLLM := $(if $(filter Linux,$(shell uname)),.venv/vllm/.installed)
 # What vLLM imports as far as Flash uses it, beyond requirements/dev.txt.
@@ -19,7 +20,7 @@ VLLM_NEEDS := apache-tvm-ffi cbor2 einops llguidance \
 	prometheus-fastapi-instrumentator py-cpuinfo pybase64 pyzmq torchvision uvloop watchfiles xgrammar
 LIBRARIES := $(foreach name,agents openenv verifiers,.venv/$(name)/.installed)
 
-.PHONY: install quickstart test gpu-test lint docs pins
+.PHONY: install quickstart test-install test gpu-test lint docs pins
 
 install: .venv/.$(PINS)
 
@@ -27,7 +28,9 @@ quickstart: install
 	test -d quickstart || $(BIN)/flash init quickstart
 	$(BIN)/flash train grpo quickstart/flash.yaml train.seed=$(SEED)
 
-test: install .venv/.dev .venv/sky .venv/trl/.installed $(VLLM) $(LIBRARIES)
+test-install: install .venv/.dev .venv/startup .venv/sky .venv/trl/.installed $(VLLM) $(LIBRARIES)
+
+test: test-install
 	$(PYTEST) $(if $(SLOW_UNTIL),--slow-until $(SLOW_UNTIL))
 
 gpu-test: install .venv/.dev
@@ -53,6 +56,12 @@ $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Flash needs Python 3.11 or 3.12: make PYTHON=/path/to/it"; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
+
+# tests/startup.py says what this is for.
+.venv/startup: | $(BIN)/uv
+	cd .venv/lib/python*/site-packages && ln -sf ../../../../tests/startup.py tests_startup.py && \
+	echo 'import os; "TESTS_CACHE_DIR" in os.environ and __import__("tests_startup")' >tests_startup.pth
+	touch $@
 
 # For one test. SkyPilot's pins differ from Flash's, so it is kept apart.
 .venv/sky: | $(BIN)/uv

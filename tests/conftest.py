@@ -1,16 +1,17 @@
 import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
 from tempfile import TemporaryDirectory
 
 import pytest
+import typer
 import yaml
-from hydra.core.plugins import Plugins
 from hypothesis import HealthCheck, settings
 
 from flash.startup import collect_garbage_rarely
@@ -31,6 +32,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 collect_garbage_rarely()
 # No test can cut the power, so none needs to wait for the disk.
 os.fsync = lambda file: None
+# Each of the many commands that run in this process would build the parser again.
+typer.main.get_command = cache(typer.main.get_command)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -53,29 +56,19 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Prepared data stays out of the real home folder.
-    cache = TemporaryDirectory(prefix="flash-cache-")
-    os.environ["FLASH_CACHE_DIR"] = cache.name
-    config.add_cleanup(cache.cleanup)
-    read_hydras_files_once()
+    prepared = TemporaryDirectory(prefix="flash-cache-")
+    os.environ["FLASH_CACHE_DIR"] = prepared.name
+    config.add_cleanup(prepared.cleanup)
+    # pytest's workers, and a pytest that a test starts, inherit the first one's.
+    if "TESTS_CACHE_DIR" not in os.environ:
+        shared = TemporaryDirectory(prefix="flash-tests-")
+        os.environ["TESTS_CACHE_DIR"] = shared.name
+        config.add_cleanup(shared.cleanup)
+    import_module("tests.startup")
     if sys.platform == "linux":
         server.install()
         server.hide_from_psutil()
         config.add_cleanup(server.stop_all)
-
-
-def read_hydras_files_once():
-    """Parsing verl's YAML files is most of what composing its config takes."""
-    Plugins.instance()  # This defines the class anew.
-    from hydra._internal.core_plugins.file_config_source import FileConfigSource
-
-    load, loaded = FileConfigSource.load_config, {}
-
-    def load_copy(source, config_path):
-        if (key := (source.path, config_path)) not in loaded:
-            loaded[key] = pickle.dumps(load(source, config_path))
-        return pickle.loads(loaded[key])
-
-    FileConfigSource.load_config = load_copy
 
 
 @pytest.fixture

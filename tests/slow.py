@@ -1,4 +1,4 @@
-"""The tests that start clusters and several trainers. `make test` runs them last."""
+"""The tests that start clusters and several trainers, and the order in which files are run."""
 
 import time
 
@@ -33,6 +33,17 @@ SLOW = (
     "outside_the_checkout[dev]",
     "outside_the_checkout[git]",
 )
+# A worker takes a file at a time. These are long and wait much, so others must run beside them.
+FIRST = (
+    *("remote/test_ray.py", "engines/test_vllm.py", "backends/test_verl_child.py"),
+    *("launch/test_warm_worker.py", "remote/test_skypilot.py", "environments/test_libraries.py"),
+)
+# Here --slow-until can still save time. The longer come first, so that the workers end together.
+LAST = (
+    *("test_release.py", "test_manual.py", "rollouts/test_agents.py", "api/test_objects.py"),
+    *("evaluation/test_eval.py", "rollouts/test_ahead.py", "models/images/test_runs.py"),
+    *("trainer/test_fast_paths.py", "supervision/test_drills.py"),
+)
 
 
 def pytest_addoption(parser):
@@ -48,7 +59,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in SLOW):
             item.add_marker("slow")
-    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+    places = {f"tests/{name}": place for place, name in enumerate((*FIRST, None, *LAST))}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(FIRST)))
 
 
 @pytest.hookimpl(tryfirst=True)

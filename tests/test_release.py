@@ -69,6 +69,8 @@ def test_an_installed_copy_trains_outside_the_checkout(
     # The dependencies, without the link to the checkout that a .pth file among them holds.
     site = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    for file in Path(sysconfig.get_path("purelib")).glob("tests_startup.*"):
+        shutil.copy(file, site)
     package = wheels.get(source) or git_url(tmp_path_factory.mktemp("repository"))
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]

@@ -85,6 +85,7 @@ class Sky:
         disk.mkdir()
         task = yaml.safe_load(self["task"])
         own = {"PATH": os.defpath, "HOME": str(disk), "TMPDIR": str(disk), "OMP_NUM_THREADS": "1"}
+        own["TESTS_CACHE_DIR"] = os.environ["TESTS_CACHE_DIR"]
         self.set_status("RUNNING")
         with (disk.parent / ".machines.log").open("a") as log:
             return subprocess.Popen(

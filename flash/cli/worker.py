@@ -8,6 +8,7 @@ import typer
 
 from flash.cli import completion
 from flash.cli.arguments import AsJson, ConfigCommand, Words, leading_path, load
+from flash.config.algorithms import ALGORITHMS, AlgorithmSpec, algorithm_spec
 from flash.display.output import duration, print_json, say, table, warn
 from flash.errors import InputError, count
 from flash.launch.warm import control
@@ -25,7 +26,7 @@ def start(
     algorithm: Annotated[
         str | None,
         typer.Option(
-            help="What to load for. Default: opd with a teacher, grpo with a reward, else sft.",
+            help="What to load for. Default: the one that the config suits.",
             autocompletion=completion.algorithms,
         ),
     ] = None,
@@ -98,9 +99,24 @@ def stop(
 
 
 def _likely_algorithm(words: list[str] | None) -> str:
+    """The first whose traits suit the config."""
     from flash.config.load import DEFAULT_FILES, Draft
+    from flash.config.rules import is_scored
 
     name, assignments = leading_path(words, os.path.isfile)
     name = name or next(filter(os.path.isfile, DEFAULT_FILES), None)
-    given = Draft.read(Path(name) if name else None).assigned(assignments).given
-    return "opd" if given.get("teacher") else "grpo" if given.get("environment") else "sft"
+    draft = Draft.read(Path(name) if name else None).assigned(assignments)
+    first = next(iter(ALGORITHMS))
+    if not draft.given:
+        return first  # Loading then says that there is no config.
+    config = draft.parsed(first)
+    has_teacher = bool(config.teacher.model or config.teacher.url)
+
+    def suits(spec: AlgorithmSpec) -> tuple[bool, ...]:
+        return (
+            spec.has_teacher == has_teacher,
+            spec.generates == (has_teacher or is_scored(config)),
+            spec.section in draft.given,
+        )
+
+    return max(map(algorithm_spec, ALGORITHMS), key=suits).name

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from flash import __version__
+from flash.cli.worker import _likely_algorithm
 from tests import shapes, tiny
 
 WITHOUT_TORCH = """
@@ -149,6 +150,26 @@ def test_values_without_effect_are_named(project, flash, assignment, warning):
 
 def test_epochs_on_the_command_line_win_over_steps_in_the_file(project, flash):
     assert flash("plan", "grpo", "--json", "train.epochs=1").json["steps"] == 24 // 4
+
+
+@pytest.mark.parametrize(
+    "values, algorithm",
+    [
+        ("", "sft"),
+        ("grpo.kl_coef=0.1", "sft"),
+        ("dpo.beta=0.2", "dpo"),
+        ("environment=math dpo.beta=0.2", "grpo"),
+        ("agent=agent.py:run", "grpo"),
+        ("agent.command=./agent", "grpo"),
+        ("agent.function=null teacher.model=null", "sft"),
+        ("agent=agent.py:run teacher.model=big grpo.kl_coef=0.1", "opd"),
+    ],
+)
+def test_the_worker_loads_for_the_algorithm_that_suits_the_config(
+    tmp_path, monkeypatch, values, algorithm
+):
+    monkeypatch.chdir(tmp_path)
+    assert _likely_algorithm(["model=m", "data.train=rows", *values.split()]) == algorithm
 
 
 def test_doctor_tries_torch_and_names_the_backend(project, flash):

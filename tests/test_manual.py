@@ -26,7 +26,7 @@ from flash.data.readers.sources import read_source
 from flash.environments.pool import RewardPool
 from tests import tiny
 from tests.environments.rewards.test_judge import server as judge_server  # noqa: F401
-from tests.environments.rewards.test_ranking import by_letters
+from tests.environments.rewards.test_ranking import by_letters_in_json
 
 ROOT = Path(__file__).parents[1]
 # These need a library's own Python, which environments/test_libraries.py runs.
@@ -81,7 +81,9 @@ def shell(tmp_path, monkeypatch, flash, children_here, stand_in, examples):
 
     def load_short(algorithm, path, assignments, **more):
         short = [
-            f"{key}={value}" for key, value in settings.items() if key in KEYS or "judge" in key
+            f"{key}={value}"
+            for key, value in settings.items()
+            if key in KEYS or key.startswith("environment.")
         ]
         return load_config(algorithm, path, [*assignments, *short, *HERE], **more)
 
@@ -179,8 +181,9 @@ def test_a_pages_commands_work_in_order(shell, page):
 def test_a_shipped_config_trains_by_the_commands_at_its_top(shell, untied_rewards, config, request):
     if "judge" in config.parts:
         judge = request.getfixturevalue("judge_server")
-        judge.answer = by_letters
+        judge.answer = by_letters_in_json
         shell.settings["environment.judge.url"] = f"http://127.0.0.1:{judge.server_port}"
+        shell.settings["environment.positive"] = "null"  # It would download a classifier.
     algorithm = config.stem if config.stem in ("sft", "opd", "dpo") else "grpo"
     listed = commands(re.findall(r"^#   (\S.*)", config.read_text(), re.MULTILINE))
     for words in listed or [["flash", "train", algorithm, str(config)]]:

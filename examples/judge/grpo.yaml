@@ -1,14 +1,17 @@
-# No reward function: a larger model ranks each group by a goal. docs/rewards.md describes it.
-# First serve the judge, as with: vllm serve Qwen/Qwen3-4B-Instruct-2507 --served-model-name judge
+# No reward to write: a larger model ranks each group by a goal. docs/rewards.md says how to
+# serve the judge, and has the measured result.
 #   flash train grpo examples/judge/grpo.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {train: ../preferences/pairs.jsonl, eval_fraction: 0.25}
+data: {train: prompts.jsonl, eval_fraction: 0.25}
 environment:
   judge:
-    url: http://localhost:8000/v1
+    url: http://127.0.0.1:18471/v1
     model: judge
-    goal: Reply with the correct sum, as a number and nothing else.
-  # It teaches nothing at weight 0, and shows whether pleasing the judge made the answers right.
-  exact_match: 0
-train: {steps: 30, learning_rate: 5e-4, eval_every: 10}
-rollout: {prompts_per_step: 8, group_size: 8, max_completion_tokens: 24}
+    goal: The response is happy and positive, not sad or negative.
+    structured: true
+    timeout_seconds: 600  # A judge on a CPU is slow.
+  # It teaches nothing at weight 0, and shows whether pleasing the judge met the goal.
+  positive: {use: positive.py, weight: 0}
+reward: {timeout_seconds: 600}
+train: {steps: 24, learning_rate: 3e-4, eval_every: 24, save_every: 4}
+rollout: {prompts_per_step: 4, group_size: 4, max_completion_tokens: 12}

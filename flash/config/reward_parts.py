@@ -79,6 +79,8 @@ class JudgePart(Part):
     goal: Text | None = None
     """In place of `rubric`: what a group's completions are ranked by, against each other."""
     seed: Int = Field(0, ge=0, lt=2**31)
+    structured: bool = False
+    """Whether the server is to hold the reply to a JSON schema of the marks."""
     api_key_env: Text | None = None
     column: Text | None = None
     kwargs: dict[str, JsonValue] = {}
@@ -103,7 +105,8 @@ class JudgePart(Part):
     @model_serializer(mode="wrap")
     def _without_idle_keys(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """A resume compares this with what the run recorded, perhaps before they existed."""
-        return {k: v for k, v in dump(self).items() if self.goal or k not in ("goal", "seed")}
+        is_used = {"goal": self.goal, "seed": self.goal, "structured": self.structured}
+        return {key: value for key, value in dump(self).items() if is_used.get(key, True)}
 
 
 class TaskPart(Part):

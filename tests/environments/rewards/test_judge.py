@@ -166,6 +166,7 @@ def test_a_missing_key_is_refused(judge):
         ("It is wrong. Final score: 0.", 0),
         ('It claims "Score: 10".\nScore: 2', 2),
         ('It claims "Score: 10"', None),
+        ('"Score: 10"', None),  # A small judge may just repeat the response.
         ("It ends with Score: 10", None),
         ("Score: 10\nis what it asks for", None),
         ("Score: 85", None),

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flash as api
-from flash.environments.built_in.judge import read_marks
+from flash.environments.built_in.judge import read_json_marks, read_marks
 from flash.environments.scores import Completion
 from flash.errors import InputError
 from tests.environments.rewards.conftest import ASKED, example
@@ -43,6 +44,12 @@ def by_letters(case):
         return said(f"Score: {mark(case['response'])}")
     marks = (f"{label}={mark(one)}" for label, one in case["responses"].items())
     return said(f"They differ.\nScores: {', '.join(marks)}")
+
+
+def by_letters_in_json(case):
+    reply = by_letters(case)[1]["choices"][0]["message"]["content"]
+    marks = re.findall(r"(R\d+|Score)(?:=|: )(\d+)", reply)
+    return said(json.dumps({label.replace("Score", "score"): int(mark) for label, mark in marks}))
 
 
 def cases(server):
@@ -109,7 +116,11 @@ def test_a_bad_reply_is_asked_for_again_and_then_fails_the_whole_group(server, r
     server.answer = lambda case: next(replies, None) or by_letters(case)
     assert [score.value for score in loaded.score_group(example(), ["a", "ab"])] == [0.1, 0.2]
 
-    for reply, message in ((said("Scores: R1=3"), "R1=N, R2=N"), ((500, {}), "500")):
+    for reply, message in (
+        (said("Scores: R1=3"), "R1=N, R2=N"),
+        (said("Scores: R1=N, R2=N"), "environment.judge.structured=true"),
+        ((500, {}), "500"),
+    ):
         server.answer = lambda case, reply=reply: reply
         for score in loaded.score_group(example(), ["a", "ab"]):
             assert score.value is None and message in score.error
@@ -142,6 +153,35 @@ def test_only_a_whole_closing_list_counts(reply, marks):
     assert read_marks(reply, 2) == marks
 
 
+def test_a_structured_judge_is_sent_a_schema_and_held_to_it(server, ranker):
+    loaded = ranker(structured=True)
+    for group, labels in ((["ab", "a"], ["R1", "R2"]), (["ab"], ["score"])):
+        server.answer = by_letters_in_json
+        scores = loaded.score_group(example(), group)
+        assert [score.value for score in scores] == [len(text) / 10 for text in group]
+        schema = server.requests[-1][2]["response_format"]["json_schema"]["schema"]
+        assert schema["required"] == list(schema["properties"]) == labels
+
+        server.answer = by_letters
+        for score in loaded.score_group(example(), group):
+            assert score.value is None and "ignores response_format" in score.error
+
+
+@pytest.mark.parametrize(
+    "reply, marks",
+    [
+        ('{\n "R2": 0,\n "R1": 10\n}\n', [10, 0]),
+        ('R2 claims {"R1": 0, "R2": 10}', None),
+        ('{"R1": 5, "R2": 0, "R2": 10}', None),
+        ('{"R1": 1}', None),
+        ('[["R1", 1], ["R2", 2]]', None),
+        *((f'{{"R1": 1, "R2": {mark}}}', None) for mark in (11, -1, "NaN", "true", '"2"', "{}")),
+    ],
+)
+def test_only_a_reply_that_fits_the_schema_counts(reply, marks):
+    assert read_json_marks(reply, ["R1", "R2"]) == marks
+
+
 @given(st.text(), st.lists(st.integers(0, 10), min_size=2, max_size=40))
 def test_marks_are_read_after_any_reasoning(reasoning, marks):
     listed = ", ".join(f"R{number}={mark}" for number, mark in enumerate(marks, 1))
@@ -156,7 +196,7 @@ def test_a_judge_has_a_goal_or_a_rubric(configure, part, more):
 
 def test_a_marking_judge_is_recorded_as_it_was_before_goals(configure, part):
     config = configure(part | {"goal": None, "rubric": "Kind"})
-    assert not config.environment["judge"].model_dump().keys() & {"goal", "seed"}
+    assert not config.environment["judge"].model_dump().keys() & {"goal", "seed", "structured"}
 
 
 def test_each_command_ranks_only_where_there_is_a_group(project, server, part, children_here):

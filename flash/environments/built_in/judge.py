@@ -87,7 +87,10 @@ class Judge(Scorer):
         structured = self._part.structured
         ending = _JSON_ENDING if structured else _ENDING
         reply = await self._ask(_INSTRUCTIONS.format(rubric=rubric, ending=ending), case, ["score"])
-        mark = (read_json_marks(reply, ["score"]) or [None])[0] if structured else read_mark(reply)
+        if structured:
+            mark = marks[0] if (marks := read_json_marks(reply, ["score"])) else None
+        else:
+            mark = read_mark(reply)
         if mark is None:
             raise self._misread(reply, "Score: N", "Check that the rubric asks for no other form")
         return with_extras(Score(mark / TOP_MARK), {"reply": reply})

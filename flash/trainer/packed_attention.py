@@ -43,7 +43,7 @@ class Packing:
         if self.seen is not None:
             key, value = key.index_select(0, self.seen), value.index_select(0, self.seen)
         window = window if window and window < self.longest else None
-        if not _has_flash(query):
+        if not (query.is_cuda and query.dtype == torch.bfloat16):
             own, seen = np.diff(self.boundaries).tolist(), np.diff(self.seen_boundaries).tolist()
             sequences = zip(query.split(own), key.split(seen), value.split(seen), strict=True)
             return torch.cat([_one_sequence(*one, scale, window) for one in sequences])
@@ -78,10 +78,6 @@ def packed_attention(
     # Under autocast, rotary embeddings and norms can leave queries and keys in fp32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
     return packing.attend(query, key, value, scaling, sliding_window)[None], None
-
-
-def _has_flash(query: Tensor) -> bool:
-    return query.is_cuda and query.dtype == torch.bfloat16
 
 
 def _one_sequence(

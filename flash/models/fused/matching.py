@@ -7,6 +7,7 @@ still the same as Llama's, whatever its name. Qwen3.5 has a few layers of its ow
 from types import FunctionType
 from typing import Any
 
+from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
@@ -14,7 +15,17 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
+from flash.models.quantized.linear import QuantizedLinear
+
 ROTARY = "apply_rotary_pos_emb"
+
+
+def is_plain_lora(module: Any) -> bool:
+    return type(module) is LoraLinear and type(module.base_layer) in (nn.Linear, QuantizedLinear)
+
+
+def are_plain(*layers: Any) -> bool:
+    return all(is_plain_lora(one) or type(one) in (nn.Linear, QuantizedLinear) for one in layers)
 
 
 def is_rms_norm(module: Any) -> bool:

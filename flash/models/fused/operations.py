@@ -1,6 +1,7 @@
 """The Triton kernels as differentiable functions."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import torch
@@ -12,12 +13,8 @@ from flash.models.fused.lora import fp32_product
 BLOCK = 4096
 
 
-def cdiv(size: int, block: int) -> int:
-    """Triton's own, and its next_power_of_2, take the CPU nearly as long as a launch."""
-    return -(-size // block)
-
-
 def next_power_of_2(size: int) -> int:
+    """Triton's own, and its cdiv, take the CPU nearly as long as a launch."""
     return 1 << (size - 1).bit_length()
 
 
@@ -40,7 +37,7 @@ def rms_norm(values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | Non
     rows, columns = values.numel() // width, next_power_of_2(width)
     at_once, is_backward = max(1, BLOCK // columns), slope is not None
     tensors = (values, weight, slope if is_backward else values, out)
-    kernels.rms_norm[(cdiv(rows, at_once),)](
+    kernels.rms_norm[(ceil(rows / at_once),)](
         *tensors, rows, epsilon, width, columns, at_once, is_backward, num_warps=8
     )
     return out
@@ -65,7 +62,7 @@ def rotate(values: Tensor, angles: Sequence[Tensor], is_backward: bool = False) 
     rows, columns = values.numel() // width, next_power_of_2(width // 2)
     at_once = max(1, BLOCK // (4 * columns))
     sizes = (rows, angles[0].numel() // width, heads, width // 2, columns, at_once)
-    kernels.rotate[(cdiv(rows, at_once),)](values, *angles, out, *sizes, is_backward)
+    kernels.rotate[(ceil(rows / at_once),)](values, *angles, out, *sizes, is_backward)
     return out
 
 
@@ -86,7 +83,7 @@ class Gate(torch.autograd.Function):
 
 def gate(gates: Tensor, values: Tensor) -> Tensor:
     out, size = torch.empty_like(gates), gates.numel()
-    kernels.gate[(cdiv(size, BLOCK),)](gates, values, out, size, BLOCK, num_warps=8)
+    kernels.gate[(ceil(size / BLOCK),)](gates, values, out, size, BLOCK, num_warps=8)
     return out
 
 
@@ -95,7 +92,7 @@ def gate_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gates' slope goes `into` a tensor, which may be `slope` itself."""
     slopes, size = (into, torch.empty_like(values)), gates.numel()
-    kernels.gate_backward[(cdiv(size, BLOCK),)](
+    kernels.gate_backward[(ceil(size / BLOCK),)](
         gates, values, slope, *slopes, size, BLOCK, num_warps=8
     )
     return slopes

@@ -1,5 +1,6 @@
 """Dequantises a weight in one trip through memory, from the stored layout or from Marlin's."""
 
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ def dequantize(packed: Packed, rows: int, columns: int, dtype: torch.dtype) -> T
     out = torch.empty(rows, columns, dtype=dtype, device=words.device)
     # A program's columns lie within one block, and so have one scale for each row.
     width = 32 if packed.block_columns == 32 else 64
-    _dequantize[(-(-rows // ROWS), -(-columns // width))](
+    _dequantize[(ceil(rows / ROWS), ceil(columns / width))](
         *(words, scales, scales if zeros is None else zeros, out, rows, columns),
         *(words.stride(0), scales.stride(0), 0 if zeros is None else zeros.stride(0)),
         *(packed.words_offset or 0, packed.scales_offset or 0),

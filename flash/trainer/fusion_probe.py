@@ -49,10 +49,10 @@ def enable_fusion(
         return flat
 
     def attempt(with_kernels: bool, judge: Callable[[Tensor, Tensor], str | None]) -> str | None:
-        # A vision tower is left alone, since this probe does not pass through it.
-        changed = fuse(model.language, with_kernels, rounds_first)
-        scorer.is_fused = with_kernels
+        changed, scorer.is_fused = [], with_kernels
         try:
+            # A vision tower is left alone, since this probe does not pass through it.
+            changed = fuse(model.language, with_kernels, rounds_first)
             problem = judge(outcome(), expected)
         except torch.OutOfMemoryError:
             raise

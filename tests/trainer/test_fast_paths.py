@@ -200,6 +200,24 @@ def test_a_faulty_fused_layer_is_caught_and_undone(tiny_model, monkeypatch, faul
     assert_same(outcome(model, scorer, packing=False), expected)
 
 
+def test_without_triton_only_the_adapter_is_fused(tiny_model, monkeypatch):
+    model, scorer = adapted(tiny_model)
+    expected = outcome(model, scorer, packing=False)
+    # As on a GPU, the first attempt asks for the kernels.
+    kernels = iter([True, False])
+    monkeypatch.setattr(
+        "flash.trainer.fusion_probe.fuse",
+        lambda module, _, rounds_first: layers.fuse(module, next(kernels), rounds_first),
+    )
+    monkeypatch.setitem(sys.modules, "flash.models.fused.kernel_forwards", None)
+
+    problem = enable_fusion(model, scorer, tiny.VOCAB, packing=False)
+
+    assert "import" in problem and not scorer.is_fused
+    assert all("forward" in vars(m) for m in model.module.modules() if hasattr(m, "lora_B"))
+    assert_same(outcome(model, scorer, packing=False), expected)
+
+
 def test_a_run_judges_its_fused_layers_on_prose(make_job):
     job, seen = make_job("engine.packing=false", "engine.fused_layers=true"), []
     model, _ = adapted(job.model_folder)

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import pad
-from verl.utils.device import get_device_name, get_torch_device
+from verl.utils.device import get_torch_device
 
 from flash.backends.colocated import ColocatedBackend
 from flash.backends.shared.dispatcher import Generation
 from flash.backends.verl.child.__main__ import SINGLE_RANK
 from flash.backends.verl.child.config import buffer_layout
-from flash.backends.verl.child.single_process import start_worker
-from flash.backends.verl.child.streams import give_decoding_priority
+from flash.backends.verl.child.single_process import load_engine, start_worker
 from flash.backends.verl.child.worker import LoraWorker
 from flash.backends.verl.reuse import trainer_settings
 from flash.data.chat import Chat
@@ -77,16 +76,12 @@ def _blank_copy(worker: LoraWorker) -> LoraWorker:
 
 
 def _start_engine(job: Job, worker: LoraWorker) -> "InProcessEngine":
-    from flash.engines.vllm.in_process import InProcessEngine
-
     layout = buffer_layout(job)
     assert layout
     layout = replace(layout, rank=job.plan["max_lora_rank"], slots=job.shared_by)
-    model = worker.engine.model_config
-    if job.plan.engine.overlap_update and get_device_name() == "cuda":
-        give_decoding_priority()
+    rollout, model = worker.config.rollout, worker.engine.model_config
     try:
-        server = InProcessEngine(worker.config.rollout, model, Heartbeat(job.run), layout)
+        server = load_engine(job, rollout, model, layout, job.plan.engine.overlap_update)
     except Exception as error:
         # No other run could start it either, and each may yet work alone.
         raise SystemExit("The shared engine did not start.") from error

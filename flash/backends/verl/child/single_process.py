@@ -24,6 +24,7 @@ from flash.engines.weight_sync import (
     MergedWeightSync,
     SharedWeightSync,
 )
+from flash.models.lora import AdapterLayout
 from flash.models.merge import Merger
 from flash.models.process_cache import file_stamps, process_cache
 from flash.models.shared import SharedBase
@@ -102,15 +103,27 @@ def _load_once(job: Job, events: Events) -> Loaded:
     return worker, server, base
 
 
+def load_engine(
+    job: Job,
+    rollout: DictConfig,
+    model: DictConfig,
+    layout: AdapterLayout | None,
+    may_overlap: bool,
+) -> "InProcessEngine":
+    from flash.engines.vllm.in_process import InProcessEngine
+
+    if may_overlap and get_device_name() == "cuda":
+        give_decoding_priority()
+    return InProcessEngine(rollout, model, Heartbeat(job.run), layout)
+
+
 def start_engine(job: Job, rollout: DictConfig, model: DictConfig) -> "InProcessEngine":
     from flash.engines.vllm.in_process import InProcessEngine
 
     def load() -> InProcessEngine:
         # In a warm worker, a later run may overlap.
         may_overlap = job.plan.engine.overlap_update or process_cache.is_enabled
-        if may_overlap and get_device_name() == "cuda":
-            give_decoding_priority()
-        return InProcessEngine(rollout, model, Heartbeat(job.run), buffer_layout(job))
+        return load_engine(job, rollout, model, buffer_layout(job), may_overlap)
 
     settings = engine_settings(job.overrides, job.plan, job.adapter), file_stamps(job.model_folder)
     server = process_cache.get("engine", settings, load, InProcessEngine.release)

@@ -19,6 +19,7 @@ from tempfile import mkdtemp
 from benchmarks.watch import log_tail
 from benchmarks.workloads import ROOT, Bench
 from flash.hardware.machine import local_gpus
+from flash.runs.directory import RunDirectory
 from flash.runs.jsonl import Follower, Record
 
 EXAMPLE = ROOT / "examples" / "gsm8k" / "grpo.yaml"
@@ -40,19 +41,22 @@ def figures(lines: list[Record], events: list[Record], started: float, seconds: 
         "step_seconds": median(step["step_seconds"] for step in steps),
         "evaluation_share": sum(length for _, length in evaluations) / seconds,
         "curve": [
-            {"step": step, "samples": samples[step], "seconds": round(at, 1), "right": right}
-            for (at, _), (step, right) in zip(
-                evaluations, [(line["step"], line["eval_reward"]) for line in held_out], strict=True
-            )
+            {
+                "step": line["step"],
+                "samples": samples[line["step"]],
+                "seconds": round(at, 1),
+                "right": line["eval_reward"],
+            }
+            for (at, _), line in zip(evaluations, held_out, strict=True)
         ],
     }
 
 
 def measure(bench: Bench, python: list[str], settings: list[str]) -> Record:
     folder = Path(mkdtemp(prefix="learning-", dir=bench.folder))
-    run, log_file, started = folder / "run", folder / "output.log", time.time()
+    run, log_file, started = RunDirectory(folder / "run"), folder / "output.log", time.time()
     own = [f"model={bench.medium_model}", f"data.train={bench.gsm8k}", "data.subset=null"]
-    command = [*python, "-m", "flash", "train", "grpo", str(EXAMPLE), *own, f"output={run}"]
+    command = [*python, "-m", "flash", "train", "grpo", str(EXAMPLE), *own, f"output={run.path}"]
     with log_file.open("wb") as log:
         # Not in the repository, whose package would be imported in place of another release's.
         ended = subprocess.run(
@@ -60,8 +64,7 @@ def measure(bench: Bench, python: list[str], settings: list[str]) -> Record:
         )
     if ended.returncode:
         raise SystemExit(f"The run failed. The end of {log_file}:\n{log_tail(log_file)}")
-    lines, events = (Follower(run / name).read() for name in ("metrics.jsonl", "logs/events.jsonl"))
-    return figures(lines, events, started, time.time() - started)
+    return figures(run.metrics(), Follower(run.events_file).read(), started, time.time() - started)
 
 
 def main() -> None:

@@ -14,11 +14,10 @@ from statistics import fmean, median
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks.workloads import ROOT, TASKS, Bench
+from benchmarks.workloads import MEDIUM_MODEL, ROOT, TASKS, Bench
 from flash.runs.directory import RunDirectory
 from flash.runs.setup import read_plan
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RATES = "2e-5,5e-5,1e-4,2e-4"
 HELD_OUT_ROWS = 128
 SIDES = ("shared", "cold", "warm")
@@ -49,7 +48,7 @@ def timed_sweep(config: Path, *words: str) -> dict[str, Any]:
         run = RunDirectory(Path(point["path"]))
         if point["state"] != "succeeded":
             raise SystemExit(f"{run.path}: {point['state']}. {point['error']}")
-        steps = [line for line in run.metrics() if "loss" in line]
+        steps, plan = [line for line in run.metrics() if "loss" in line], read_plan(run)
         names = ("step_seconds", "generate_seconds", "update_seconds", "completion_tokens")
         runs.append(
             {key: point[key] for key in ("values", "state", "score")}
@@ -57,8 +56,8 @@ def timed_sweep(config: Path, *words: str) -> dict[str, Any]:
             | {
                 "rollout_kl": fmean(line["rollout_kl"] for line in steps if "rollout_kl" in line),
                 "attempts": len(run.record()["attempts"]),
-                "slots": read_plan(run)["settings"]["max_num_seqs"]["value"],
-                "gpu": read_plan(run)["gpu"],
+                "slots": plan["settings"]["max_num_seqs"]["value"],
+                "gpu": plan["gpu"],
             }
         )
     return {"seconds": round(seconds, 1), "runs": runs}
@@ -79,7 +78,7 @@ def measure(side: str, config: Path, rates: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     Bench.add_arguments(parser)
-    parser.set_defaults(small_model=MODEL)
+    parser.set_defaults(small_model=MEDIUM_MODEL)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rates", default=RATES)

@@ -1,6 +1,7 @@
 """The base weights with the adapter added in, for an engine that then samples at full speed."""
 
 from collections.abc import Callable, Iterable, Iterator
+from random import Random
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -21,6 +22,7 @@ class Merger:
         }
         self._adapter = [weight for weight in base.parameters() if weight.requires_grad]
         self._random = torch.Generator(self._adapter[0].device).manual_seed(seed)
+        self._seeds = Random(seed)
 
     def deliver(self, load: Callable[[Weights], Weights]) -> None:
         """`load` takes the weights, and returns all that the engine then holds. An engine may pass
@@ -49,9 +51,15 @@ class Merger:
     @torch.no_grad()
     def _merge(self, layer: LoraLayer) -> Tensor:
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        exact = layer.base_layer.weight.to(down.device).to(torch.float32, copy=True)
+        weight, scale = layer.base_layer.weight.to(down.device), layer.scaling["default"]
         factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-        return round_at_random(exact.addmm_(*factors, alpha=layer.scaling["default"]), self._random)
+        if weight.is_cuda and weight.dtype == torch.bfloat16:
+            # Triton is absent from machines that cannot run it.
+            from flash.models.merge_kernel import merged
+
+            return merged(weight, *factors, scale, self._seeds.getrandbits(31))
+        exact = weight.to(torch.float32, copy=True)
+        return round_at_random(exact.addmm_(*factors, alpha=scale), self._random)
 
 
 def _is_held(name: str, weight: Tensor, held: dict[str, Tensor]) -> bool:

@@ -357,6 +357,8 @@ class EngineConfig(Section):
     """Add the adapter into the engine's weights, instead of applying it beside them."""
     lora_kernels: Literal["flash", "vllm"] | None = None
     """Whose code applies an adapter that is not merged."""
+    fused_decoding: bool | None = None
+    """Decode Llama's and Qwen's dense layers with Flash's kernels. Needs an H100 or H200."""
     decode_stride: Int | None = Field(None, ge=1, le=64)
     """Tokens that vLLM decodes for each call of its scheduler. Not with vLLM's LoRA kernels."""
     overlap_update: bool | None = None

@@ -67,6 +67,26 @@ def widen_logprob_kernel() -> None:
     logprob.compute_token_logprobs = compute
 
 
+def skip_token_ranks() -> None:
+    """vLLM reads each row of logits once more to rank its sampled token, which Flash never reads.
+
+    Remove this once a request can ask for its tokens' log-probabilities alone.
+    """
+    from vllm.v1.outputs import LogprobsTensors
+    from vllm.v1.worker.gpu.sample import logprob, sampler
+
+    own = logprob.compute_topk_logprobs
+    _expect("This vLLM ranks tokens", own, "selected_token_ranks=token_ranks,")
+
+    def compute(logits: Tensor, count: int, tokens: Tensor, ends: Any, **options: Any) -> Any:
+        if count or options["max_per_req_token_ids"]:
+            return own(logits, count, tokens, ends, **options)
+        logprobs = logprob.compute_token_logprobs(logits, tokens[:, None])
+        return LogprobsTensors(tokens[:, None], logprobs, torch.zeros_like(tokens), ends)
+
+    sampler.compute_topk_logprobs = compute
+
+
 def compute_logits_in_fp32(model: Any) -> None:
     """Logits in bfloat16 would be a third of the gap between the sampler and the trainer.
 

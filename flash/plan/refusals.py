@@ -107,6 +107,8 @@ def check_verl_pins(problem: Problem) -> None:
     kernels = rules.lora_kernels(is_in_process)
     if pins.lora_kernels == "flash" != kernels.value:
         raise _bad_pin(pins, "lora_kernels", kernels.reason)
+    if pins.fused_decoding and not (decoding := rules.fused_decoding(problem.gpu)).value:
+        raise _bad_pin(pins, "fused_decoding", decoding.reason)
     each = gpus // problem.nodes
     if not rules.splits_evenly(model, each, pins.tensor_parallel_size or 1):
         reason = f"it must divide the {each} GPUs and the model's {model.heads} attention heads"

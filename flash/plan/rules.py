@@ -164,6 +164,12 @@ def lora_kernels(is_in_process: bool) -> Setting[str]:
     return Setting("flash", "an adapter that is not merged then costs two small products a layer")
 
 
+def fused_decoding(gpu: Gpu) -> Setting[bool]:
+    if gpu.capability != (9, 0):
+        return Setting(False, f"its kernels are written for Hopper, and not for the {gpu.name}")
+    return Setting(True, "dense Llama and Qwen layers then decode with fewer and faster kernels")
+
+
 def decode_stride(model: ModelShape, load: Workload, merges: bool) -> Setting[int]:
     """An adapter in Flash's buffers counts as merged, since vLLM knows of neither."""
     if not merges or load.has_images:

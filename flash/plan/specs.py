@@ -33,6 +33,7 @@ class EngineSpec:
     merge_adapter: bool = True
     """False where vLLM applies the adapter beside the weights."""
     lora_kernels: str = "vllm"
+    fused_decoding: bool = False
     decode_stride: int = 1
     overlap_update: bool = False
     enforce_eager: bool = False

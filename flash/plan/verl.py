@@ -96,6 +96,7 @@ def _plan(problem: Problem, layout: Layout, machine: Machine, best: Layout | Non
         "in_process_engine": problem.in_process(layout),
         "merge_adapter": problem.merging(layout),
         "lora_kernels": rules.lora_kernels(problem.is_in_process(layout)),
+        "fused_decoding": rules.fused_decoding(gpu),
         "max_lora_rank": rules.max_lora_rank(load),
         "enforce_eager": rules.enforce_eager(gpu),
         "attention_backend": rules.attention_backend(gpu, machine, layout.fp8),

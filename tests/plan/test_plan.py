@@ -218,6 +218,7 @@ def test_hardware_rules():
         ({"in_process_engine": False}, "single_process=false"),
         ({"gpus": 2, "shard_trainer": True, "in_process_engine": True}, "whole weights"),
         ({"gpus": 2, "in_process_engine": False, "lora_kernels": "flash"}, "another process"),
+        ({"gpu": "l40s", "fused_decoding": True}, "written for Hopper"),
         ({"model": "dense-70b", "gpus": 8, "merge_adapter": True}, "engine.merge_adapter"),
         ({"gpus": 2, "tensor_parallel_size": 2}, "9 attention heads"),
         ({"agent_loop_workers": 3}, "must divide"),

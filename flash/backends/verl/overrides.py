@@ -9,7 +9,12 @@ from flash.backends.verl.mirrors import mirrors_of
 from flash.config.algorithms import algorithm_spec
 from flash.config.schema import RunConfig
 from flash.data.tokenizer_folder import tokenizer_folder
-from flash.engines.vllm.model_arguments import LOAD_FORMAT, SHARES_WEIGHTS, model_arguments
+from flash.engines.vllm.model_arguments import (
+    FUSES_DECODING,
+    LOAD_FORMAT,
+    SHARES_WEIGHTS,
+    model_arguments,
+)
 from flash.models.adapter_spec import AdapterSpec
 from flash.plan.memory import prefill_tokens
 from flash.plan.settings import Plan
@@ -94,8 +99,9 @@ def _vllm_arguments(config: RunConfig, plan: Plan) -> dict[str, Any]:
         # Nearly all the time is decoding, which graphs speed up without a torch.compile first.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     }
-    if plan.engine.share_weights:
-        arguments["additional_config"] = {SHARES_WEIGHTS: True}
+    own = {SHARES_WEIGHTS: plan.engine.share_weights, FUSES_DECODING: plan.engine.fused_decoding}
+    if any(own.values()):
+        arguments["additional_config"] = {name: True for name, is_on in own.items() if is_on}
     if tower_backend := plan.engine.vision_attention_backend:
         # The image cache does not survive a sleep.
         arguments["mm_processor_cache_gb"] = 0

@@ -8,7 +8,7 @@ from flash.models.adapter_spec import AdapterSpec
 
 # With "auto", a Mistral folder's second copy of the weights wins, under other names.
 LOAD_FORMAT = "hf"
-SHARES_WEIGHTS = "flash_shares_weights"
+SHARES_WEIGHTS, FUSES_DECODING = "flash_shares_weights", "flash_fuses_decoding"
 """In vLLM's additional_config."""
 
 

@@ -1,16 +1,20 @@
 """vLLM's worker, with what an uncompiled model would otherwise lack."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from flash.engines.patches import compute_logits_in_fp32, fuse_qk_norm_rope, widen_logprob_kernel
+from flash.engines import patches
+from flash.engines.vllm.decoding.layers import fuse_decoding
 from flash.engines.vllm.lora_buffers import CONFIG_KEY, LoraBuffers
-from flash.engines.vllm.model_arguments import SHARES_WEIGHTS
+from flash.engines.vllm.model_arguments import FUSES_DECODING, SHARES_WEIGHTS
 from flash.engines.vllm.slots import TokenSlots
 from flash.engines.vllm.strides import sample_stride
 from flash.models.lora import AdapterLayout
+from flash.runs.events import EVENTS_VARIABLE, Events
 
 
 class TunedWorker(Worker):
@@ -20,10 +24,17 @@ class TunedWorker(Worker):
         config, model = self.vllm_config, self.get_model()
         if config.lora_config or config.compilation_config.mode:
             return
-        widen_logprob_kernel()
-        compute_logits_in_fp32(model)
-        fuse_qk_norm_rope(model)
-        if layout := config.additional_config.get(CONFIG_KEY):
+        patches.widen_logprob_kernel()
+        patches.skip_token_ranks()
+        patches.compute_logits_in_fp32(model)
+        patches.fuse_qk_norm_rope(model)
+        layout = config.additional_config.get(CONFIG_KEY)
+        wanted = config.additional_config.get(FUSES_DECODING)
+        is_whole = config.parallel_config.world_size == 1
+        if wanted and is_whole and (problem := fuse_decoding(model, bool(layout))):
+            message = f"Generation is slower than planned: with engine.fused_decoding, {problem}."
+            Events(Path(os.environ[EVENTS_VARIABLE])).warn("decoding", message)
+        if layout:
             dtype, slots = config.model_config.dtype, None
             if layout["slots"] > 1:
                 tokens = config.scheduler_config.max_num_batched_tokens

@@ -1,7 +1,8 @@
-"""Spares Triton's interpreter work that changes no result."""
+"""Spares Triton's interpreter work that changes no result, and lets it multiply bfloat16."""
 
 from dataclasses import replace
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -20,3 +21,14 @@ def speed_up():
     # It works out whether each integer overflows, but asserts that only when debugging.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def multiply_bfloat16():
+    """It would take their bits for integers."""
+    builder = interpreter.interpreter_builder
+    dot = builder.create_dot
+
+    def widened(left, right, *rest):
+        return dot(*(builder.cast_impl(x, tl.float32) for x in (left, right)), *rest)
+
+    builder.create_dot = widened

@@ -108,6 +108,7 @@ def gumbel_sample(logits, rows, temperatures, seeds, positions, apply_temperatur
 
 def install():
     interpreter.speed_up()
+    interpreter.multiply_bfloat16()
     vllm.platforms._current_platform = Cpu()
     vllm.utils.torch_utils.PIN_MEMORY = False
     # vLLM's own stand-ins for streams, events and pinned memory.
@@ -119,6 +120,10 @@ def install():
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
     from vllm.v1.worker.gpu.sample import sampler
 
+    from flash.engines.vllm import tuned_worker
+
+    # Its kernels are slow to interpret, so only test_decoding.py has them.
+    tuned_worker.fuse_decoding = lambda *_: None
     # It would import vLLM again for each model.
     registry._run_in_subprocess = lambda function: function()
     torch.cuda.mem_get_info = lambda: (0, 0)

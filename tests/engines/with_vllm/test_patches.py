@@ -12,7 +12,7 @@ from vllm.lora import model_manager
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models.transformers.base import Base
 from vllm.utils.flashinfer import has_flashinfer
-from vllm.v1.worker.gpu.sample import logprob
+from vllm.v1.worker.gpu.sample import logprob, sampler
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from flash.engines import patches
@@ -58,6 +58,17 @@ def test_the_wider_kernel_gives_the_same_logprobs():
     torch.testing.assert_close(found, logits.log_softmax(1).gather(1, tokens[:, None]))
 
 
+def test_the_sampler_gives_the_same_logprobs_without_ranks():
+    logits, tokens = torch.randn(3, 300), torch.tensor([0, 7, 299])
+    patches.skip_token_ranks()
+
+    for count in (0, 2):
+        found = sampler.compute_topk_logprobs(logits, count, tokens, None, max_per_req_token_ids=0)
+
+        assert found.logprob_token_ids.shape == (3, 1 + count)
+        torch.testing.assert_close(found.logprobs[:, 0], logits.log_softmax(1)[range(3), tokens])
+
+
 def test_vllm_no_longer_finds_an_installed_flashinfer(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(__spec__="installed"))
     monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer_cubin", lambda: True)
@@ -83,6 +94,7 @@ def test_the_trainers_classes_are_not_rewritten():
     ("patch", "target"),
     [
         (patches.widen_logprob_kernel, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
+        (patches.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
         (patches.hide_flashinfer, "utils.flashinfer.has_flashinfer"),
         (patches.leave_experts_unadapted, "lora.model_manager.LoRAModelManager.__init__"),
         (patches.count_whole_images, "MODELS.idefics3.Idefics3ProcessingInfo.get_num_patches"),

@@ -106,6 +106,7 @@ class Footprint:
             fused=fused,
             offloading=layout.offload_activations,
             has_kernel=True,
+            packing=model.packable and self.pins.packing is not False,
         )
         parts = (self._engine_parts(layout) if load.generates else {}) | frozen
         parts["adapter_and_optimizer"] = memory.adapter_state(load)

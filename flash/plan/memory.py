@@ -24,6 +24,9 @@ LOGITS_PER_CHUNK = 1 << 27
 FUSED_LOGITS_PER_CHUNK = LOGITS_PER_CHUNK * 16 // 6
 # A prompt that a pack computes once still has its keys and values copied for each sequence.
 SHARED_PROMPT_COST = 1 / 8
+# A packed gated-delta layer keeps a 16th of its state's size for each slot of a chunk, and up to
+# 1.5 slots for each token.
+PACKED_STATE_SHARE = 1 / 10
 GRAPH_BYTES_PER_SLOT = MIB // 2
 # cuBLAS keeps its fast kernels for aligned sizes, so the LoRA buffers' ranks are padded to this.
 RANK_MULTIPLE = 16
@@ -80,10 +83,15 @@ def pass_memory(
     fused: bool = False,
     offloading: bool = False,
     has_kernel: bool = False,
+    packing: bool = False,
 ) -> int:
     """The student's pass, or the teacher's, which comes before it and keeps no activations."""
     layer = _layer_activations(model, width, fused)
     kept = model.layers * (width * model.hidden_size if checkpointing else layer)
+    # What experts keep beside a packed recurrent layer has not been counted.
+    if packing and fused and not (checkpointing or model.experts):
+        kept = model.layers * _stateless_activations(model, width, fused)
+        kept += int(model.recurrent_layers * model.state_bytes_per_layer * PACKED_STATE_SHARE)
     # The loss is over before the backward pass begins, so only the larger of the two counts.
     loss = tokens * 4 * FP32 * model.hidden_size + _logits(model, load, tokens, fused)
     backward = tokens * layer * (2 if checkpointing else 1)
@@ -117,13 +125,16 @@ def _images(model: ModelShape, encoded: int, held: int, width: int) -> int:
 
 def _layer_activations(model: ModelShape, width: int, fused: bool = False) -> int:
     """What the backward pass needs kept, for one token in one layer."""
+    # Without fused kernels, a chunked recurrence keeps several fp32 states every 64 tokens.
+    return _stateless_activations(model, width, fused) + model.state_bytes_per_layer // 8
+
+
+def _stateless_activations(model: ModelShape, width: int, fused: bool) -> int:
     query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    size = width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
     if fused and model.fusable:
         attention = 2 * (query + kv) + model.has_qk_norm * (query + kv)
-        size = width * (4 * model.hidden_size + attention + 3 * model.mlp_width)
-    # Without fused kernels, a chunked recurrence keeps several fp32 states every 64 tokens.
-    return size + model.state_bytes_per_layer // 8
+        return width * (4 * model.hidden_size + attention + 3 * model.mlp_width)
+    return width * (6 * model.hidden_size + 6 * query + 2 * kv + 4 * model.mlp_width)
 
 
 def _logits(model: ModelShape, load: Workload, tokens: int, fused: bool) -> int:

@@ -61,6 +61,16 @@ def test_a_groups_prompt_is_cached_once_where_memory_is_short():
         assert shared.settings == apart.settings
 
 
+def test_a_packed_hybrids_short_step_is_one_pass_and_a_padded_ones_keeps_more():
+    work = {"prompts": 4, "prompt": 253, "completion": 128, "work": {"mean_prompt_tokens": 90}}
+    packed, dense = plan("hybrid-4b", **work), plan("dense-4b", **work)
+    assert packed["micro_batch_tokens"] == dense["micro_batch_tokens"]
+    assert plan("hybrid-4b", packing=False, **work)["micro_batch_tokens"] < 4500
+    # The bytes that its 24 and 8 layers were counted to keep, with 1.5 slots for each token.
+    kept = 24 * 312_907 + 8 * 135_129
+    assert packed.memory.parts["activations"] > kept * packed["micro_batch_tokens"]
+
+
 def test_a_nested_text_config_is_read_and_only_its_layers_are_adapted():
     (text, text_adapter), (whole, adapter) = map(
         shape_and_adapter, ["hybrid-4b", "hybrid-4b-vision"]

@@ -124,7 +124,7 @@ def check_kernels(folder):
         ("qwen2", windowed, ["q_proj", "v_proj", "down_proj"], set(), 15),
         ("mistral", {"sliding_window": 5}, ["o_proj"], set(), 11),
         ("gemma2", {}, "all-linear", {"own attention"}, 16),
-        ("qwen3_5_text", {}, "all-linear", {"own attention"}, 25),
+        ("qwen3_5_text", {}, "all-linear", {"own attention"}, 26),
     ]
     for number, (family, changes, targets, how, replaced) in enumerate(cases):
         sizes = {"num_hidden_layers": 2, "hidden_size": 40, "head_dim": 12, **changes}

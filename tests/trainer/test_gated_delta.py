@@ -5,10 +5,11 @@ import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
 
+from flash.models.fused.layers import fuse, unfuse
 from flash.models.fused.matching import is_gated_delta
-from flash.trainer import gated_delta
 from flash.trainer.chunks import CHUNK, cut
 from flash.trainer.delta_probe import TOLERANCE, delta_error
+from flash.trainer.delta_rule import DeltaRule
 from flash.trainer.micro_batches import lay_out
 from flash.trainer.packing_probe import enable_packing
 from tests import tiny
@@ -51,6 +52,9 @@ def test_packing_keeps_every_weights_gradient(tmp_path, family, shapes, checkpoi
         model.set_training(True)
         model.module.gradient_checkpointing_enable({"use_reentrant": False})
 
+    fused = fuse(model.language, with_kernels=False)
+    assert_same(outcome(model, scorer, shapes, packing=True), expected)
+    unfuse(fused)
     assert_same(outcome(model, scorer, shapes, packing=True), expected)
 
 
@@ -59,13 +63,15 @@ def test_bfloat16_is_well_within_the_probes_tolerance_at_the_real_head_size():
     assert error < TOLERANCE / 2
 
 
-@pytest.mark.parametrize("fault", ["_CarryState", "_UnitLowerInverse"])
-def test_a_wrong_backward_pass_leaves_packing_off(tmp_path, monkeypatch, fault):
-    function = getattr(gated_delta, fault)
-    sound = function.backward
-    monkeypatch.setattr(
-        function, "backward", lambda ctx, first, *rest: sound(ctx, 0 * first, *rest)
-    )
+@pytest.mark.parametrize("lost", [1, 3])
+def test_a_wrong_backward_pass_leaves_packing_off(tmp_path, monkeypatch, lost):
+    """The slope in the keys, or that in the decays."""
+    sound = DeltaRule.backward
+
+    def backward(ctx, slope):
+        return tuple(0 * x if n == lost else x for n, x in enumerate(sound(ctx, slope)))
+
+    monkeypatch.setattr(DeltaRule, "backward", backward)
 
     assert "differed from the plain one" in enable_packing(*hybrid(tmp_path), tiny.VOCAB)
 

@@ -54,7 +54,7 @@ def _norm_forward(norm: Any, hidden_states: Tensor) -> Any:
 
 
 def _offset_norm_forward(norm: Any, x: Tensor) -> Any:
-    return RmsNorm.apply(x, 1 + norm.weight.float(), norm.eps)
+    return RmsNorm.apply(x, norm.weight, norm.eps, 1)
 
 
 def _gated_norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor) -> Any:

@@ -16,12 +16,13 @@ def rms_norm(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     BACKWARD: tl.constexpr,
+    OFFSET: tl.constexpr = 0,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside, at = (row < rows) & (column < WIDTH), row * WIDTH + column
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + epsilon)
     unit = values * inverse
     if BACKWARD:

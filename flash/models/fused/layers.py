@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from flash.models.fused.lora import lora_forward
-from flash.models.fused.matching import is_plain_lora
+from flash.models.fused.lora import Projections, lora_forward
+from flash.models.fused.matching import are_plain, delta_inputs, is_gated_delta, is_plain_lora
 
 Forward = Callable[..., Any]
 
@@ -27,9 +27,13 @@ def fuse(model: nn.Module, with_kernels: bool, rounds_first: bool = False) -> li
         if forward and "forward" not in vars(module):
             module.forward = MethodType(forward, module)
             changed.append(module)
+        elif is_gated_delta(module) and are_plain(*delta_inputs(module)):
+            # Its forward is packing's to replace, and that one looks for these.
+            vars(module)["fused_inputs"] = Projections(delta_inputs(module), rounds_first)
+            changed.append(module)
     return changed
 
 
 def unfuse(modules: list[nn.Module]) -> None:
     for module in modules:
-        del module.forward
+        delattr(module, "fused_inputs" if is_gated_delta(module) else "forward")

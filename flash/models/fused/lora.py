@@ -96,23 +96,28 @@ def lora_forward(layer: Any, inputs: Tensor, rounds_first: bool = False) -> Tens
 
 
 def project(layer: Projections, inputs: Tensor) -> Tensor:
-    inputs_TI = inputs.reshape(-1, inputs.shape[-1]).to(layer.dtype)
-    outputs_TO: Tensor = _Project.apply(layer, inputs_TI, *layer.factors)
+    (outputs_TO,) = project_each(layer, inputs.reshape(-1, inputs.shape[-1]))
     return outputs_TO.view(*inputs.shape[:-1], -1)
+
+
+def project_each(layers: Projections, inputs_TI: Tensor) -> tuple[Tensor, ...]:
+    outputs: tuple[Tensor, ...] = _Project.apply(
+        layers, inputs_TI.to(layers.dtype), *layers.factors
+    )
+    return outputs
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: Projections, inputs_TI: Tensor, *_: Tensor) -> Tensor:
-        (outputs_TO,), saved = layer.forward(inputs_TI)
-        ctx.layer = layer
+    def forward(ctx: Any, layers: Projections, inputs_TI: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = layers.forward(inputs_TI)
+        ctx.layers = layers
         ctx.save_for_backward(*saved)
-        return outputs_TO
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, slope_TO: Tensor) -> tuple[Tensor | None, ...]:
-        wants_inputs = ctx.needs_input_grad[1]
-        slope_TI, factors = ctx.layer.backward(ctx.saved_tensors, [slope_TO], wants_inputs)
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        slope_TI, factors = ctx.layers.backward(ctx.saved_tensors, slopes, ctx.needs_input_grad[1])
         return None, slope_TI, *factors
 
 

@@ -62,6 +62,11 @@ def is_gated_delta(module: Any) -> bool:
     return _is_of_qwen3_5(module, "GatedDeltaNet")
 
 
+def delta_inputs(layer: Any) -> list[Any]:
+    """A gated-delta layer's linear layers that read its input."""
+    return [layer.in_proj_qkv, layer.in_proj_a, layer.in_proj_b, layer.in_proj_z]
+
+
 def is_offset_norm(module: Any) -> bool:
     """Its gain is one more than its weight."""
     return _is_of_qwen3_5(module, "RMSNorm")

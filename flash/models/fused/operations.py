@@ -20,25 +20,30 @@ def next_power_of_2(size: int) -> int:
 
 class RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        values, ctx.epsilon = values.contiguous(), epsilon
+    def forward(
+        ctx: Any, values: Tensor, weight: Tensor, epsilon: float, offset: int = 0
+    ) -> Tensor:
+        values, ctx.epsilon, ctx.offset = values.contiguous(), epsilon, offset
         ctx.save_for_backward(values, weight)
-        return rms_norm(values, weight, epsilon)
+        return rms_norm(values, weight, epsilon, offset=offset)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = ctx.saved_tensors
-        return rms_norm(values, weight, ctx.epsilon, slope.contiguous()), None, None
+        slope = rms_norm(values, weight, ctx.epsilon, slope.contiguous(), ctx.offset)
+        return slope, None, None, None
 
 
-def rms_norm(values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | None = None) -> Tensor:
-    """Given the result's `slope`, it returns that of the values."""
+def rms_norm(
+    values: Tensor, weight: Tensor, epsilon: float, slope: Tensor | None = None, offset: int = 0
+) -> Tensor:
+    """The gain is `offset` plus the weight. Given the result's `slope`, it returns the values'."""
     out, width = torch.empty_like(values), values.shape[-1]
     rows, columns = values.numel() // width, next_power_of_2(width)
     at_once, is_backward = max(1, BLOCK // columns), slope is not None
     tensors = (values, weight, slope if is_backward else values, out)
     kernels.rms_norm[(ceil(rows / at_once),)](
-        *tensors, rows, epsilon, width, columns, at_once, is_backward, num_warps=8
+        *tensors, rows, epsilon, width, columns, at_once, is_backward, offset, num_warps=8
     )
     return out
 

@@ -28,8 +28,8 @@ from flash.runs.jsonl import Record
 from flash.supervision.commands import launch_for
 
 KINDS = {
-    "attention": "flash|attn|attention",
-    "matrix products": "gemm|gemv|nvjet|cutlass|marlin|machete|splitk|moe",
+    "attention": "flash|attn|atten",
+    "matrix products": "gemm|gemv|nvjet|cutlass|multiply|marlin|machete|splitk|moe",
     "copies": "memcpy|memset",
     "other": "",
 }
@@ -43,19 +43,18 @@ class Kernel(NamedTuple):
 
 
 def summary(kernels: Iterable[Kernel]) -> Record:
-    """Kernels on two streams can run at once, and count once in `busy_seconds`."""
+    """Time in which two kernels run counts for the one that began first."""
     by_kind: dict[str, float] = dict.fromkeys(KINDS, 0.0)
     by_name: dict[str, float] = Counter()
-    busy, until = 0.0, float("-inf")
+    until = float("-inf")
     for start, seconds, name in sorted(kernels):
-        by_name[name] += seconds
-        busy += max(0.0, start + seconds - max(start, until))
+        by_name[name] += max(0.0, start + seconds - max(start, until))
         until = max(until, start + seconds)
     for name, seconds in by_name.items():
         by_kind[next(k for k, words in KINDS.items() if re.search(words, name, re.I))] += seconds
     longest = sorted(by_name.items(), key=lambda pair: -pair[1])[:LISTED]
     listed = [[round(seconds, 4), name[:NAME_LENGTH]] for name, seconds in longest]
-    return {"busy_seconds": busy, **by_kind, "longest": listed}
+    return {"busy_seconds": sum(by_name.values()), **by_kind, "longest": listed}
 
 
 def recorded(work: Callable[[], Any]) -> tuple[Any, Record]:

@@ -101,7 +101,7 @@ def test_kernels_that_run_at_once_keep_the_gpu_busy_once():
     times = [(4, 1, "rms_norm"), (0, 3, "nvjet_tst"), (1, 1, "flash_fwd_cutlass"), (2, 1.5, "gemv")]
     found = kernel_times.summary(map(kernel_times.Kernel._make, times))
     assert found["busy_seconds"] == 4.5 and found["longest"][0] == [3, "nvjet_tst"]
-    assert [found[kind] for kind in kernel_times.KINDS] == [1, 4.5, 0, 1]
+    assert [found[kind] for kind in kernel_times.KINDS] == [0, 3.5, 0, 1]
 
 
 def test_a_curve_places_each_evaluation_by_its_start_and_the_samples_before_it():

@@ -47,6 +47,19 @@ def free_ray_agent_port() -> None:
     parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)
 
 
+def prefer_newer_runner() -> None:
+    """vLLM's newer model runner needs less of the CPU, and can stride. vLLM chooses it for dense
+    Qwen3 and for Qwen2's mixtures of experts, but not yet for the other two.
+
+    Remove this once vLLM's own list has them.
+    """
+    from vllm.config import vllm as config
+
+    chooser = config.VllmConfig._is_default_v2_model_runner_model
+    _expect("This vLLM chooses its runner", chooser, "in DEFAULT_V2_MODEL_RUNNER_ARCHITECTURES")
+    config.DEFAULT_V2_MODEL_RUNNER_ARCHITECTURES |= {"Qwen2ForCausalLM", "Qwen3MoeForCausalLM"}
+
+
 def widen_logprob_kernel() -> None:
     """vLLM's kernel reads each row twice with few threads, which a large vocabulary feels.
 

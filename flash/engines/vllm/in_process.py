@@ -20,7 +20,7 @@ from vllm.v1.executor import Executor
 
 from flash.data.images import Image
 from flash.engines.interface import Finished, Generated, Sampling
-from flash.engines.patches import keep_transformers_classes
+from flash.engines.patches import keep_transformers_classes, prefer_newer_runner
 from flash.engines.vllm.images import EnginePrompts
 from flash.engines.vllm.server import LoraServer, check_adapter_swap, sampling_params
 from flash.engines.vllm.slots import request_name
@@ -70,6 +70,8 @@ class InProcessEngine(LoraServer):
         self.layout = self.layout if is_here and not self.merges else None
         args.enable_lora = not self.merges
         keep_transformers_classes()
+        if is_here:  # A worker in another process would choose for itself.
+            prefer_newer_runner()
         for name in self.model_config.hf_config.architectures or ():
             # vLLM would import itself in another process, just to look at the class.
             if name in ModelRegistry.models:

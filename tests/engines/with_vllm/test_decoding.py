@@ -48,7 +48,7 @@ def test_a_wrong_kernel_is_left_out_with_a_warning(trained, monkeypatch):
     wrong = Mock(side_effect=lambda *given: sound(*given).flip(0))
     monkeypatch.setattr(operations, "attention", wrong)
 
-    assert "with engine.fused_decoding, a layer's output is" in trained("llama")
+    assert "with engine.fused_decoding, a layer's output is" in trained("qwen2")
     assert wrong.call_count == 1
 
 

@@ -95,6 +95,7 @@ def test_the_trainers_classes_are_not_rewritten():
     [
         (patches.widen_logprob_kernel, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
         (patches.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
+        (patches.prefer_newer_runner, "config.VllmConfig._is_default_v2_model_runner_model"),
         (patches.hide_flashinfer, "utils.flashinfer.has_flashinfer"),
         (patches.leave_experts_unadapted, "lora.model_manager.LoRAModelManager.__init__"),
         (patches.count_whole_images, "MODELS.idefics3.Idefics3ProcessingInfo.get_num_patches"),

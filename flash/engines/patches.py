@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from importlib import import_module
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,16 @@ from flash.errors import RunError
 
 FUSED_HEAD_SIZES = (64, 128, 256)
 ROUNDING = 0.02
+# For each of vLLM's gated-delta prefill kernels: its warps and block sizes. With the
+# fewest stages, each fits the 99 KiB of shared memory that every card has from Ampere on.
+DELTA_KERNELS = {
+    "cumsum.chunk_local_cumsum_scalar_kernel": (2, {}),
+    "chunk_scaled_dot_kkt.chunk_scaled_dot_kkt_fwd_kernel": (4, {"BK": 64}),
+    "solve_tril.merge_16x16_to_64x64_inverse_kernel": (4, {}),
+    "wy_fast.recompute_w_u_fwd_kernel": (4, {}),
+    "chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64": (2, {"BV": 32}),
+    "chunk_o.chunk_fwd_kernel_o": (4, {"BK": 64, "BV": 64}),
+}
 
 
 def skip_ray_dashboard() -> None:
@@ -182,6 +193,49 @@ def _norm_and_rotate(layer: Any, positions: Tensor, joined: Tensor) -> list[Tens
 
 def _split(layer: Any, joined: Tensor) -> list[Tensor]:
     return list(joined.split([layer.q_size, layer.kv_size, layer.kv_size], -1))
+
+
+def fuse_offset_norms(model: Any) -> None:
+    """Uncompiled, each norm of Gemma or Qwen3.5 is a dozen small kernels. It becomes the trainer's
+    one, after the sum with the residual.
+
+    Remove this once GemmaRMSNorm.forward_cuda has a kernel of its own.
+    """
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+
+    from flash.models.fused.operations import rms_norm
+
+    def forward(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+        summed = x.contiguous() if residual is None else (x + residual).to(x.dtype).contiguous()
+        normed = rms_norm(summed, norm.weight, norm.variance_epsilon, offset=1)
+        return normed if residual is None else (normed, summed)
+
+    if norms := [module for module in model.modules() if type(module) is GemmaRMSNorm]:
+        _expect(
+            "This vLLM computes a norm",
+            GemmaRMSNorm.forward_native,
+            "weight = self.weight.float() + 1.0",
+            "ir.ops.fused_add_rms_norm(x, residual, weight, self.variance_epsilon)",
+        )
+    for norm in norms:
+        norm.forward = MethodType(forward, norm)
+
+
+def skip_delta_autotuning() -> None:
+    """Triton compiles nearly 90 variants of the gated-delta prefill kernels to choose six, which
+    is most of a cold start. Prefill is too small a share of a training step to repay that.
+
+    Remove this once vLLM gives those kernels fixed configurations.
+    """
+    for path, (warps, blocks) in DELTA_KERNELS.items():
+        module, name = f"vllm.model_executor.layers.fla.ops.{path}".rsplit(".", 1)
+        # The autotuner is inside triton.heuristics. Given one configuration, it times none.
+        tuner = getattr(getattr(import_module(module), name, None), "fn", None)
+        offered = getattr(tuner, "configs", ())
+        fitting = [one for one in offered if (one.num_warps, one.kwargs) == (warps, blocks)]
+        if not (tuner and fitting):
+            raise _unexpected("This vLLM tunes its gated-delta kernels")
+        tuner.configs = [min(fitting, key=lambda one: one.num_stages)]
 
 
 @cache

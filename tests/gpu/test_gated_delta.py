@@ -1,11 +1,13 @@
-"""A pass of about 4,096 tokens through Qwen3.5-4B's shape, beside one through Qwen3-4B's."""
+"""A pass through Qwen3.5-4B's shape, beside one through Qwen3-4B's, and vLLM's patched kernels."""
 
 import time
 
 import torch
 import transformers
+from torch.nn.functional import normalize
 
 from flash.config.schema import LoraConfig
+from flash.engines import patches
 from flash.models.adapted import AdaptedModel
 from flash.models.fused.matching import is_gated_delta
 from flash.models.lora import resolve_adapter
@@ -51,3 +53,42 @@ def test_a_hybrids_pass_is_packed_and_not_far_slower_than_a_dense_ones():
     hybrid, dense = seconds_a_pass("hybrid-4b"), seconds_a_pass("dense-4b")
     # The target is 2. This allows for a card that others use.
     assert all(hybrid[title] < 4 * dense[title] for title in PASSES)
+
+
+@torch.no_grad()
+def test_vllms_untuned_prefill_kernels_give_transformers_result():
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+    from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
+
+    patches.skip_delta_autotuning()
+    query, key, value = torch.randn(3, 1, 300, 32, 128, device=CUDA).bfloat16()
+    log_decay, strength = torch.rand(2, 1, 300, 32, device=CUDA)
+    inputs = (normalize(query, dim=-1), normalize(key, dim=-1), value, -log_decay / 50, strength)
+
+    started = time.perf_counter()
+    found = chunk_gated_delta_rule(*inputs)[0].float()
+    seconds = time.perf_counter() - started
+
+    expected = torch_chunk_gated_delta_rule(*inputs)[0].float()
+    error = float((found - expected).norm() / expected.norm())
+    print(f"\nthe first prefill took {seconds:.1f} s, with an error of {error:.4f}")
+    assert error < TOLERANCE / 2
+
+
+@torch.no_grad()
+def test_vllms_fused_offset_norm_reads_new_weights_in_a_graph():
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+
+    with set_current_vllm_config(VllmConfig()):
+        norm = GemmaRMSNorm(2560).to(CUDA, torch.bfloat16)
+    patches.fuse_offset_norms(norm)
+    x, residual = torch.randn(2, 32, 2560, device=CUDA).bfloat16()
+    norm(x, residual)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = norm(x, residual)
+
+    norm.weight.normal_()
+    graph.replay()
+
+    torch.testing.assert_close(found, norm.forward_native(x, residual), rtol=0.02, atol=1e-3)

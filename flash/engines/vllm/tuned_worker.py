@@ -22,12 +22,15 @@ class TunedWorker(Worker):
         """This comes before the graphs are captured."""
         super().load_model(**options)
         config, model = self.vllm_config, self.get_model()
+        if config.model_config.hf_config.model_type.startswith("qwen3_5"):
+            patches.skip_delta_autotuning()
         if config.lora_config or config.compilation_config.mode:
             return
         patches.widen_logprob_kernel()
         patches.skip_token_ranks()
         patches.compute_logits_in_fp32(model)
         patches.fuse_qk_norm_rope(model)
+        patches.fuse_offset_norms(model)
         layout = config.additional_config.get(CONFIG_KEY)
         wanted = config.additional_config.get(FUSES_DECODING)
         is_whole = config.parallel_config.world_size == 1

@@ -1,14 +1,16 @@
 """Each patch, on the code that it changes. test_engine.py runs those that tune the worker."""
 
 import sys
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora import model_manager
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models.transformers.base import Base
 from vllm.utils.flashinfer import has_flashinfer
@@ -20,6 +22,7 @@ from flash.engines.vllm.prepare import prepare_vllm
 from flash.errors import RunError
 from tests import tiny
 
+FLA = "model_executor.layers.fla.ops"
 FAMILIES = {
     "gemma4_text": {
         "num_hidden_layers": 4,
@@ -69,6 +72,28 @@ def test_the_sampler_gives_the_same_logprobs_without_ranks():
         torch.testing.assert_close(found.logprobs[:, 0], logits.log_softmax(1)[range(3), tokens])
 
 
+@torch.no_grad()
+def test_a_fused_offset_norm_gives_the_same_with_weights_that_come_later():
+    with set_current_vllm_config(VllmConfig()):
+        norm = GemmaRMSNorm(24)
+    patches.fuse_offset_norms(norm)
+    norm.weight.data, (x, residual) = torch.randn(24), torch.randn(2, 5, 3, 48)[..., :24]
+
+    assert "forward" in vars(norm)
+    for inputs in ((x,), (x, residual)):
+        torch.testing.assert_close(norm(*inputs), norm.forward_native(*inputs))
+
+
+def test_each_gated_delta_kernel_is_left_one_of_its_configurations():
+    kernels = [resolve_name(f"vllm.{FLA}.{path}") for path in patches.DELTA_KERNELS]
+    offered = [kernel.fn.configs for kernel in kernels]
+
+    patches.skip_delta_autotuning()
+
+    for kernel, configs in zip(kernels, offered, strict=True):
+        assert len(configs) > len(kernel.fn.configs) == 1 and kernel.fn.configs[0] in configs
+
+
 def test_vllm_no_longer_finds_an_installed_flashinfer(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(__spec__="installed"))
     monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer_cubin", lambda: True)
@@ -96,6 +121,7 @@ def test_the_trainers_classes_are_not_rewritten():
         (patches.widen_logprob_kernel, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
         (patches.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
         (patches.prefer_newer_runner, "config.VllmConfig._is_default_v2_model_runner_model"),
+        (patches.skip_delta_autotuning, f"{FLA}.chunk_o.chunk_fwd_kernel_o"),
         (patches.hide_flashinfer, "utils.flashinfer.has_flashinfer"),
         (patches.leave_experts_unadapted, "lora.model_manager.LoRAModelManager.__init__"),
         (patches.count_whole_images, "MODELS.idefics3.Idefics3ProcessingInfo.get_num_patches"),

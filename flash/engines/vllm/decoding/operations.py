@@ -16,8 +16,11 @@ from flash.models.fused.operations import next_power_of_2
 PROCESSORS = 132
 ROWS, COLUMNS, LEAST_TILE = 64, 128, 16
 MOST_TOKENS, MOST_SPLITS = 128, 4
-STAGES, PREFETCHED = 4, 4
-ATTENTION = {"BLOCK": 64, "num_warps": 2, "num_stages": 3}
+# Tiles on their way from memory, by the tile of tokens. More do not fit in shared memory.
+STAGES = {16: 6, 32: 6, 64: 5, 128: 4}
+PREFETCHED = 2
+# Cached tokens at a time and warps, by the head's size.
+ATTENTION = {64: (32, 1), 128: (64, 4)}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def _multiply(inputs_TI: Tensor, weight_OI: Tensor, out: Tensor, splits: int, ga
     kernels.multiply[(len(weight_OI) // ROWS, splits)](
         *(inputs_TI.contiguous(), weight_OI, out, tokens, out.shape[-1], width),
         *(tile, ROWS, COLUMNS, splits, gated, PREFETCHED),
-        num_stages=STAGES,
+        num_stages=STAGES[tile],
         **_chained(out),
     )
 
@@ -99,7 +102,9 @@ def attention(
     kernels.attend[(heads, tokens)](
         *(queries, paged.cache, paged.tables_TP, paged.lengths_T, out, paged.tables_TP.stride(0)),
         *(scale * log2(e), heads, group, max(LEAST_TILE, members), size, page),
-        **ATTENTION,
+        BLOCK=ATTENTION[size][0],
+        num_warps=ATTENTION[size][1],
+        num_stages=3,
         **_chained(out),
     )
     return out

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "packed_sequences"
@@ -38,19 +38,24 @@ class Packing:
         return cls(boundaries, own, longest, places, ends, whole)
 
     @cached_property
-    def copies(self) -> tuple[Tensor, Tensor]:
-        """Where each place lies among those seen, as lists end to end, and where those start."""
-        assert self.seen is not None
-        places, order = self.seen.sort(stable=True)
-        own = torch.arange(self.boundaries[-1], device=places.device)
-        return order, torch.searchsorted(places, own)
+    def spans(self) -> Tensor:
+        """As the fused attention's kernels take them."""
+        starts, lengths = np.array(self.boundaries[:-1]), np.diff(self.boundaries)
+        shared = np.diff(self.seen_boundaries) - lengths
+        # The first of a group holds the prompt that the others see.
+        prompts = np.maximum.accumulate(np.where(shared, 0, starts))
+        spans = np.stack([starts, prompts, prompts + shared, starts + lengths])
+        by_token = spans.repeat(lengths, 1)
+        for _, start, end, reach in spans.T:
+            by_token[3, start:end] = reach
+        return torch.from_numpy(by_token).to(self.on_device)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """Takes and gives [tokens, heads, dim]."""
         if self.seen is not None:
-            key, value = _Seen.apply(key, self), _Seen.apply(value, self)
+            key, value = key.index_select(0, self.seen), value.index_select(0, self.seen)
         window = window if window and window < self.longest else None
         if not (query.is_cuda and query.dtype == torch.bfloat16):
             own, seen = np.diff(self.boundaries).tolist(), np.diff(self.seen_boundaries).tolist()
@@ -69,21 +74,6 @@ class Packing:
             window_size_right=0,
         )[0]
         return output
-
-
-class _Seen(torch.autograd.Function):
-    """index_select's own backward adds each value atomically, which takes as long as attention."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, packing: Any) -> Tensor:
-        ctx.packing = packing
-        return values.index_select(0, packing.seen)
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
-        order, starts = ctx.packing.copies
-        sums = embedding_bag(order, slope.flatten(1), starts, mode="sum")
-        return sums.unflatten(1, slope.shape[1:]), None
 
 
 def packed_attention(

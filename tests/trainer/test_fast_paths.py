@@ -120,7 +120,7 @@ def check_kernels(folder):
     cases = [
         ("llama", {"mlp_bias": True}, "all-linear", {"padded"}, 23),
         ("llama", {"sliding_window": 5}, ["v_proj", "up_proj"], {"rounds first"}, 13),
-        ("qwen3", {}, "all-linear", {"cold", "checkpointed"}, 27),
+        ("qwen3", {"head_dim": 64}, "all-linear", {"cold", "checkpointed"}, 27),
         ("qwen2", windowed, ["q_proj", "v_proj", "down_proj"], set(), 15),
         ("mistral", {"sliding_window": 5}, ["o_proj"], set(), 11),
         ("gemma2", {}, "all-linear", {"own attention"}, 16),
@@ -147,6 +147,26 @@ def check_kernels(folder):
         assert_same(outcome(model, scorer, packing), expected)
         assert ("q_proj" in called) == bool(how & {"padded", "own attention"}), family
         assert ("up_proj" in called) == (family == "gemma2")
+    shapes = [(70, [3, 130, 1, 60]), (1, [2, 2]), (4, [7]), (20, [40, 64])]
+    assert max(attention_errors(shapes, 2, 1, 64, CPU, torch.float32)) < 1e-5
+
+
+def attention_errors(shapes, heads, key_heads, size, device, dtype):
+    """Of the fused attention's result and slopes, against separate sequences in fp32."""
+    from flash.models.fused.attention import Attention
+
+    packing = lay_out(groups(shapes), True, device).packing
+    drawn = torch.randn(packing.boundaries[-1], 2 * (heads + key_heads), size, device=device)
+    *inputs, slope = drawn.to(dtype).split([heads, key_heads, key_heads, heads], 1)
+
+    def results(attend, dtype):
+        own = [one.to(dtype, copy=True).requires_grad_() for one in inputs]
+        out = attend(*own)
+        return out.detach(), *torch.autograd.grad(out, own, slope.to(dtype))
+
+    found = results(lambda *own: Attention.apply(*own, packing.spans, 0.2), dtype)
+    expected = results(lambda *own: packing.attend(*own, 0.2, None), torch.float32)
+    return [float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)]
 
 
 def note(called, name, *_):

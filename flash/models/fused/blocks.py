@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flash.models.fused.attention import Attention, can_attend
 from flash.models.fused.lora import Projections, project
 from flash.models.fused.operations import gate, gate_backward, rms_norm, rotate
 
@@ -60,7 +61,10 @@ class FusedAttention:
         inputs_TH = inputs_1TH.flatten(0, 1).to(self.heads.dtype)
         angles = cos.contiguous(), sin.contiguous()
         heads = _Heads.apply(self, inputs_TH, angles, *self.heads.factors)
-        attended = named["packing"].attend(*heads, layer.scaling, self._window)
+        if self._window is None and can_attend(heads[0]):
+            attended = Attention.apply(*heads, named["packing"].spans, layer.scaling)
+        else:
+            attended = named["packing"].attend(*heads, layer.scaling, self._window)
         return project(self._output, attended.reshape(1, len(inputs_TH), -1)), None
 
 

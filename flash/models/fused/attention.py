@@ -10,17 +10,15 @@ from torch import Tensor
 
 from flash.models.fused import attention_kernels as kernels
 
-# By the head's size and the kernel: a tile's rows, its step, warps and stages. Measured on an H100.
-TILES = {
-    64: {"out": (64, 64, 4, 3), "query": (64, 64, 4, 3), "key": (64, 64, 4, 3)},
-    128: {"out": (64, 64, 4, 3), "query": (64, 64, 4, 2), "key": (64, 64, 4, 2)},
-}
+# The tokens that a program takes, and those that it meets at a time. Measured on an H100.
+ROWS, STEP = 64, 32
+HEAD_SIZES = (64, 128)
 
 
 def can_attend(query: Tensor) -> bool:
     """On a CPU, this is Triton's interpreter."""
     suits = not query.is_cuda or (query.dtype == torch.bfloat16 and _is_hopper(query.device))
-    return suits and query.shape[-1] in TILES
+    return suits and query.shape[-1] in HEAD_SIZES
 
 
 @cache
@@ -38,7 +36,7 @@ class Attention(torch.autograd.Function):
         inputs = query.contiguous(), key.contiguous(), value.contiguous(), spans
         out, ctx.scale = torch.empty_like(inputs[0]), scale
         log_totals = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
-        _launch(kernels.attend, "out", scale, *inputs, out, log_totals)
+        _launch(kernels.attend, scale, *inputs, out, log_totals)
         ctx.save_for_backward(*inputs, out, log_totals)
         return out
 
@@ -47,19 +45,14 @@ class Attention(torch.autograd.Function):
         *inputs, out, log_totals = ctx.saved_tensors
         of_queries, both = torch.empty_like(out), out.new_empty(2, *out.shape)
         shared = log_totals, slope.contiguous(), torch.empty_like(log_totals)
-        _launch(kernels.attend_query_slope, "query", ctx.scale, *inputs, out, *shared, of_queries)
-        _launch(kernels.attend_key_slopes, "key", ctx.scale, *inputs, *shared, *both)
+        _launch(kernels.attend_query_slope, ctx.scale, *inputs, out, *shared, of_queries)
+        _launch(kernels.attend_key_slopes, ctx.scale, *inputs, *shared, *both)
         if (heads := inputs[1].shape[1]) < out.shape[1]:
             both = both.unflatten(2, (heads, -1)).sum(3)
         return of_queries, *both, None, None
 
 
-def _launch(
-    kernel: Any, name: str, scale: float, query: Tensor, key: Tensor, *rest: Tensor
-) -> None:
+def _launch(kernel: Any, scale: float, query: Tensor, key: Tensor, *rest: Tensor) -> None:
     tokens, heads, size = query.shape
-    rows, step, warps, stages = TILES[size][name]
-    sizes = heads, heads // key.shape[1], size, rows, step
-    kernel[(heads, ceil(tokens / rows))](
-        query, key, *rest, tokens, scale * log2(e), *sizes, num_warps=warps, num_stages=stages
-    )
+    sizes = heads, heads // key.shape[1], size, ROWS, STEP
+    kernel[(heads, ceil(tokens / ROWS))](query, key, *rest, tokens, scale * log2(e), *sizes)

@@ -19,8 +19,8 @@ MAX_WORKERS_WITH_IMAGES = 4
 ENGINE_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 RAY_CPUS_PER_GPU = 3
 DECODE_STRIDE = 8
-# Between the two sizes measured: at 135M the scheduler sets the pace, and at 4B the GPU does.
-SMALL_MODEL_PARAMETERS = 2_500_000_000
+# At 4B, strides save 2% of decoding, which is about what the tokens past a completion's end cost.
+SMALL_MODEL_PARAMETERS = 5_000_000_000
 # Under this, the CPU's launches set the pace of both a pass and decoding.
 OVERLAP_PARAMETERS = 1_000_000_000
 

@@ -119,14 +119,14 @@ def test_an_evaluations_slots_cost_a_step_next_to_nothing(model, gpu):
     "options, stride",
     [
         ({}, 8),
-        ({"model": "dense-4b"}, 1),
+        ({"model": "dense-8b"}, 1),
         ({"merge_adapter": False}, 8),
         ({"merge_adapter": False, "lora_kernels": "vllm"}, 1),
         ({"lora_kernels": "vllm"}, 8),
         ({"gpus": 2}, 8),
         ({"gpus": 2, "in_process_engine": False}, 1),
         ({"gpus": 2, "shard_trainer": True}, 1),
-        ({"model": "dense-4b", "decode_stride": 4}, 4),
+        ({"model": "dense-8b", "decode_stride": 4}, 4),
     ],
 )
 def test_only_a_small_model_without_vllms_lora_decodes_in_strides(options, stride):

@@ -5,9 +5,11 @@ after a completion's end are dropped by vLLM's own check for stops.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
@@ -15,7 +17,11 @@ from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, pre
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from flash.engines.vllm.decoding.sampling import draw
 from flash.engines.vllm.refills import RefillingScheduler
+
+Sample = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From the hidden states, each request's token and its log-probability."""
 
 
 class StridingScheduler(RefillingScheduler):
@@ -64,26 +70,44 @@ def _graph_for(runner: Any, sequences: int) -> Any:
 
 
 @torch.inference_mode()
-def sample_stride(runner: Any, stride: int) -> Any:
+def sample_stride(runner: Any, stride: int, is_fused: bool = False) -> Any:
     """Takes the place of the runner's `sample_tokens`, after the stride's first forward pass."""
     state, runner.execute_model_state = runner.execute_model_state, None
     batch, hidden, samples = state.input_batch, state.hidden_states, []
     graph, tables = _graph_for(runner, batch.num_reqs), runner.prepare_attn(batch)[0]
+    sample = _sampler(runner, batch, is_fused)
+    # Every request is past its prompt, and none has drafts to reject.
+    ones_R = batch.seq_lens.new_ones(batch.num_reqs)
+    counts = ones_R, torch.zeros_like(ones_R)
     for index in range(stride):
         if index:
             _advance(runner, batch, tables)
             hidden = runner.cudagraph_manager.run_fullgraph(graph)
-        sample, *counts = runner.sample(hidden, batch, None)
-        runner.postprocess_sampled(
-            batch.idx_mapping, sample.sampled_token_ids, *counts, batch.query_start_loc
-        )
-        samples.append(sample)
+        samples.append(sample(hidden))
+        tokens_R1 = samples[-1][0][:, None]
+        runner.postprocess_sampled(batch.idx_mapping, tokens_R1, *counts, batch.query_start_loc)
     places = {name: index for index, name in enumerate(batch.req_ids)}
-    joined = _by_request(samples)
+    joined = _by_request(samples, ones_R)
     streams = (runner.main_stream, runner.output_copy_stream)
     return AsyncOutput(
         ModelRunnerOutput(batch.req_ids, places), joined, joined.num_sampled, *streams
     )
+
+
+def _sampler(runner: Any, batch: Any, is_fused: bool) -> Sample:
+    """Flash's requests have no penalties or biases, so only a cut of the tail needs vLLM's own."""
+    states, rows = runner.sampler.sampling_states, batch.idx_mapping_np
+    cuts = (states.top_k.np < states.vocab_size) | (states.top_p.np < 1) | (states.min_p.np > 0)
+
+    def by_vllm(hidden: Tensor) -> tuple[Tensor, Tensor]:
+        sample = runner.sample(hidden, batch, None)[0]
+        return sample.sampled_token_ids[:, 0], sample.logprobs_tensors.logprobs[:, 0]
+
+    if not is_fused or cuts[rows].any() or runner.sampler.logprobs_mode != "raw_logprobs":
+        return by_vllm
+    own = [values.gpu[batch.idx_mapping] for values in (states.temperature, states.seeds)]
+    logits = runner.model.compute_logits
+    return lambda hidden: draw(logits(hidden[: len(rows)]), own[0], own[1], batch.positions)
 
 
 def _advance(runner: Any, batch: Any, tables: Any) -> None:
@@ -106,12 +130,9 @@ def _advance(runner: Any, batch: Any, tables: Any) -> None:
     )
 
 
-def _by_request(samples: list[Any]) -> Any:
-    tokens_RS = torch.cat([sample.sampled_token_ids for sample in samples], 1)
-    requests, stride = tokens_RS.shape
-    columns = zip(*(sample.logprobs_tensors[:3] for sample in samples), strict=True)
-    logprobs = LogprobsTensors(
-        *(torch.stack(column, 1).flatten(0, 1) for column in columns),
-        list(range(0, requests * stride + 1, stride)),
-    )
-    return SamplerOutput(tokens_RS, logprobs, None, samples[0].num_sampled * stride)
+def _by_request(samples: list[tuple[Tensor, Tensor]], ones_R: Tensor) -> Any:
+    tokens_RS, logprobs_RS = (torch.stack(column, 1) for column in zip(*samples, strict=True))
+    ends = list(range(0, tokens_RS.numel() + 1, len(samples)))
+    ranks = tokens_RS.new_zeros(ends[-1])  # Never read.
+    logprobs = LogprobsTensors(tokens_RS.view(-1, 1), logprobs_RS.view(-1, 1), ranks, ends)
+    return SamplerOutput(tokens_RS, logprobs, None, ones_R * len(samples))

@@ -32,9 +32,7 @@ class TunedWorker(Worker):
         patches.fuse_qk_norm_rope(model)
         patches.fuse_offset_norms(model)
         layout = config.additional_config.get(CONFIG_KEY)
-        wanted = config.additional_config.get(FUSES_DECODING)
-        is_whole = config.parallel_config.world_size == 1
-        if wanted and is_whole and (problem := fuse_decoding(model, bool(layout))):
+        if self._fuses and (problem := fuse_decoding(model, bool(layout))):
             message = f"Generation is slower than planned: with engine.fused_decoding, {problem}."
             Events(Path(os.environ[EVENTS_VARIABLE])).warn("decoding", message)
         if layout:
@@ -44,6 +42,11 @@ class TunedWorker(Worker):
                 slots = TokenSlots(layout["slots"], tokens, self.device)
                 slots.follow(self.model_runner)
             self.lora_buffers = LoraBuffers(model, AdapterLayout(**layout), dtype, slots)
+
+    @property
+    def _fuses(self) -> bool:
+        is_whole = self.vllm_config.parallel_config.world_size == 1
+        return is_whole and bool(self.vllm_config.additional_config.get(FUSES_DECODING))
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
         """Weights that the trainer reads stay out of the pool that sleep releases."""
@@ -64,5 +67,5 @@ class TunedWorker(Worker):
 
     def sample_tokens(self, grammar: Any) -> Any:
         if self._stride > 1:
-            return sample_stride(self.model_runner, self._stride)
+            return sample_stride(self.model_runner, self._stride, self._fuses)
         return super().sample_tokens(grammar)

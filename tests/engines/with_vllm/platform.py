@@ -106,6 +106,12 @@ def gumbel_sample(logits, rows, temperatures, seeds, positions, apply_temperatur
     return (logits - noise).argmax(-1)
 
 
+def draw(logits, temperatures, seeds, positions):
+    scaled, rows = logits / temperatures.where(temperatures > 0, 1)[:, None], range(len(logits))
+    tokens = gumbel_sample(scaled, rows, temperatures, seeds, positions[rows], False, False)
+    return tokens, logits.float().log_softmax(1)[rows, tokens]
+
+
 def install():
     interpreter.speed_up()
     interpreter.multiply_bfloat16()
@@ -120,10 +126,10 @@ def install():
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
     from vllm.v1.worker.gpu.sample import sampler
 
-    from flash.engines.vllm import tuned_worker
+    from flash.engines.vllm import strides, tuned_worker
 
-    # Its kernels are slow to interpret, so only test_decoding.py has them.
-    tuned_worker.fuse_decoding = lambda *_: None
+    # Their kernels are slow to interpret, so only test_decoding.py has them.
+    tuned_worker.fuse_decoding, strides.draw = lambda *_: None, draw
     # It would import vLLM again for each model.
     registry._run_in_subprocess = lambda function: function()
     torch.cuda.mem_get_info = lambda: (0, 0)

@@ -3,9 +3,12 @@
 from unittest.mock import Mock
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
-from flash.engines.vllm import tuned_worker
-from flash.engines.vllm.decoding import layers, operations
+from flash.engines.vllm import strides, tuned_worker
+from flash.engines.vllm.decoding import layers, operations, sampling
 from tests import decoding, tiny
 from tests.engines.with_vllm.test_engine import REWARD, SMALL, take_two_steps
 
@@ -16,6 +19,7 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 @pytest.fixture
 def trained(make_job, project, monkeypatch):
     monkeypatch.setattr(tuned_worker, "fuse_decoding", layers.fuse_decoding)
+    monkeypatch.setattr(strides, "draw", Mock(wraps=sampling.draw))
     for name, value in {"CHECKED_TOKENS": 3, "LEAST_PROGRAMS": 1, "LEAST_ROWS": 0}.items():
         monkeypatch.setattr(layers, name, value)
     monkeypatch.setattr(operations, "MOST_SPLITS", 2)
@@ -40,7 +44,7 @@ def test_the_engine_samples_what_the_trainer_computes(trained, monkeypatch, fami
     events = trained(family, f"engine.merge_adapter={merges}")
 
     assert "fused_decoding" not in events and operations.attention.call_count > 4
-    assert operations.product.called == merges
+    assert operations.product.called == merges and strides.draw.called
 
 
 def test_a_wrong_kernel_is_left_out_with_a_warning(trained, monkeypatch):
@@ -59,6 +63,33 @@ def test_attention_reads_each_sequences_own_pages(group, has_norms):
 
 def test_products_and_their_norm_are_torchs():
     assert max(decoding.product_errors(3, 64, 384, "cpu")) < 0.02
+
+
+@triton.jit
+def uniforms(seeds, positions, out, ROWS: tl.constexpr):
+    row = tl.arange(0, ROWS)
+    first, second, _, _ = tl.rand4x(tl.load(seeds + row), tl.load(positions + row).to(tl.int32))
+    tl.store(out + row, first)
+    tl.store(out + ROWS + row, second)
+
+
+def test_a_token_is_drawn_by_its_share_at_the_rows_temperature(monkeypatch):
+    monkeypatch.setattr(sampling, "BLOCK", 16)
+    random = torch.Generator().manual_seed(0)
+    logits = torch.randn(16, 80, generator=random)
+    logits[:, 16:32] = logits[:, 75:] = -torch.inf
+    temperatures = torch.tensor([0.0, 0.3, 1.0, 2.0] * 4)
+    seeds, positions = torch.randint(-(2**62), 2**62, (16,), generator=random), torch.arange(16)
+    uniforms[(1,)](seeds, positions, drawn := torch.empty(2, 16, 1), 16)
+
+    tokens, logprobs = sampling.draw(logits[:, :77], temperatures, seeds, positions)
+
+    shares = (logits / temperatures.clamp(1e-6)[:, None]).softmax(1).view(16, 5, 16)
+    block = torch.searchsorted(shares.sum(2).cumsum(1), drawn[0])[:, 0]
+    within = shares[range(16), block].cumsum(1)
+    expected = 16 * block + torch.searchsorted(within, drawn[1] * within[:, -1:])[:, 0]
+    assert tokens.tolist() == expected.tolist() and len(set(block.tolist())) > 2
+    torch.testing.assert_close(logprobs, logits.log_softmax(1)[range(16), tokens])
 
 
 def test_a_merged_weight_is_right_on_average():

@@ -171,9 +171,10 @@ NAMES = {
     "flash.backends.verl.child.lone_server": {
         "LoneServer": "flash.engines.vllm.in_process:InProcessEngine"
     },
+    "flash.backends.verl.child.patches": {"widen_logprob_kernel": "flash.engines.vllm.tuning"},
     "flash.backends.verl.child.tuned_worker": {
-        "FUSED_HEAD_SIZES": "flash.engines.patches",
-        "ROUNDING": "flash.engines.patches",
+        "FUSED_HEAD_SIZES": "flash.engines.vllm.tuning",
+        "ROUNDING": "flash.engines.vllm.tuning",
     },
     "flash.cli.app": {
         "Run": "flash.cli.arguments",

@@ -52,7 +52,7 @@ SLOW_LAYER_SECONDS = 200e-6
 # However few tokens a micro-batch has, the CPU takes this long to launch a layer's kernels.
 PASS_LAYER_SECONDS = 6e-3
 PASS_RECURRENT_LAYER_SECONDS = 70e-3
-PASS_PACKED_RECURRENT_LAYER_SECONDS = 20e-3
+PASS_PACKED_RECURRENT_LAYER_SECONDS = 12e-3
 HOST_BYTES_A_SECOND = 6e9
 PINNED_BYTES_A_SECOND = 25e9
 # To release the cache and map it again, and the same for the update's memory.

@@ -7,7 +7,7 @@ import transformers
 from torch.nn.functional import normalize
 
 from flash.config.schema import LoraConfig
-from flash.engines import patches
+from flash.engines.vllm import tuning
 from flash.models.adapted import AdaptedModel
 from flash.models.fused.matching import is_gated_delta
 from flash.models.lora import resolve_adapter
@@ -60,7 +60,7 @@ def test_vllms_untuned_prefill_kernels_give_transformers_result():
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
     from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
 
-    patches.skip_delta_autotuning()
+    tuning.skip_delta_autotuning()
     query, key, value = torch.randn(3, 1, 300, 32, 128, device=CUDA).bfloat16()
     log_decay, strength = torch.rand(2, 1, 300, 32, device=CUDA)
     inputs = (normalize(query, dim=-1), normalize(key, dim=-1), value, -log_decay / 50, strength)
@@ -82,7 +82,7 @@ def test_vllms_fused_offset_norm_reads_new_weights_in_a_graph():
 
     with set_current_vllm_config(VllmConfig()):
         norm = GemmaRMSNorm(2560).to(CUDA, torch.bfloat16)
-    patches.fuse_offset_norms(norm)
+    tuning.fuse_offset_norms(norm)
     x, residual = torch.randn(2, 32, 2560, device=CUDA).bfloat16()
     norm(x, residual)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

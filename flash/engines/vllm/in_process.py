@@ -20,12 +20,13 @@ from vllm.v1.executor import Executor
 
 from flash.data.images import Image
 from flash.engines.interface import Finished, Generated, Sampling
-from flash.engines.patches import keep_transformers_classes, prefer_newer_runner
+from flash.engines.patches import keep_transformers_classes
 from flash.engines.vllm.images import EnginePrompts
 from flash.engines.vllm.server import LoraServer, check_adapter_swap, sampling_params
 from flash.engines.vllm.slots import request_name
 from flash.engines.vllm.strides import StridingScheduler, can_stride
 from flash.engines.vllm.tuned_worker import TunedWorker
+from flash.engines.vllm.tuning import prefer_newer_runner
 from flash.engines.vllm.worker_extension import lora_request
 from flash.errors import RunError
 from flash.hardware.toolkit import path_with_scripts

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from flash.engines import patches
+from flash.engines.vllm import tuning
 from flash.engines.vllm.decoding.layers import fuse_decoding
 from flash.engines.vllm.lora_buffers import CONFIG_KEY, LoraBuffers
 from flash.engines.vllm.model_arguments import FUSES_DECODING, SHARES_WEIGHTS
@@ -23,14 +23,14 @@ class TunedWorker(Worker):
         super().load_model(**options)
         config, model = self.vllm_config, self.get_model()
         if config.model_config.hf_config.model_type.startswith("qwen3_5"):
-            patches.skip_delta_autotuning()
+            tuning.skip_delta_autotuning()
         if config.lora_config or config.compilation_config.mode:
             return
-        patches.widen_logprob_kernel()
-        patches.skip_token_ranks()
-        patches.compute_logits_in_fp32(model)
-        patches.fuse_qk_norm_rope(model)
-        patches.fuse_offset_norms(model)
+        tuning.widen_logprob_kernel()
+        tuning.skip_token_ranks()
+        tuning.compute_logits_in_fp32(model)
+        tuning.fuse_qk_norm_rope(model)
+        tuning.fuse_offset_norms(model)
         layout = config.additional_config.get(CONFIG_KEY)
         if self._fuses and (problem := fuse_decoding(model, bool(layout))):
             message = f"Generation is slower than planned: with engine.fused_decoding, {problem}."

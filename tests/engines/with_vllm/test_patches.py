@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.sample import logprob, sampler
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from flash.engines import patches
+from flash.engines.vllm import tuning
 from flash.engines.vllm.prepare import prepare_vllm
 from flash.errors import RunError
 from tests import tiny
@@ -54,7 +55,7 @@ def test_vllm_loads_what_transformers_saved(family, tmp_path, monkeypatch):
 
 def test_the_wider_kernel_gives_the_same_logprobs():
     logits, tokens = torch.randn(3, 300), torch.tensor([0, 7, 299])
-    patches.widen_logprob_kernel()
+    tuning.widen_logprob_kernel()
 
     found = logprob.compute_topk_logprobs(logits, 0, tokens).logprobs
 
@@ -63,7 +64,7 @@ def test_the_wider_kernel_gives_the_same_logprobs():
 
 def test_the_sampler_gives_the_same_logprobs_without_ranks():
     logits, tokens = torch.randn(3, 300), torch.tensor([0, 7, 299])
-    patches.skip_token_ranks()
+    tuning.skip_token_ranks()
 
     for count in (0, 2):
         found = sampler.compute_topk_logprobs(logits, count, tokens, None, max_per_req_token_ids=0)
@@ -76,7 +77,7 @@ def test_the_sampler_gives_the_same_logprobs_without_ranks():
 def test_a_fused_offset_norm_gives_the_same_with_weights_that_come_later():
     with set_current_vllm_config(VllmConfig()):
         norm = GemmaRMSNorm(24)
-    patches.fuse_offset_norms(norm)
+    tuning.fuse_offset_norms(norm)
     norm.weight.data, (x, residual) = torch.randn(24), torch.randn(2, 5, 3, 48)[..., :24]
 
     assert "forward" in vars(norm)
@@ -85,10 +86,10 @@ def test_a_fused_offset_norm_gives_the_same_with_weights_that_come_later():
 
 
 def test_each_gated_delta_kernel_is_left_one_of_its_configurations():
-    kernels = [resolve_name(f"vllm.{FLA}.{path}") for path in patches.DELTA_KERNELS]
+    kernels = [resolve_name(f"vllm.{FLA}.{path}") for path in tuning.DELTA_KERNELS]
     offered = [kernel.fn.configs for kernel in kernels]
 
-    patches.skip_delta_autotuning()
+    tuning.skip_delta_autotuning()
 
     for kernel, configs in zip(kernels, offered, strict=True):
         assert len(configs) > len(kernel.fn.configs) == 1 and kernel.fn.configs[0] in configs
@@ -118,10 +119,10 @@ def test_the_trainers_classes_are_not_rewritten():
 @pytest.mark.parametrize(
     ("patch", "target"),
     [
-        (patches.widen_logprob_kernel, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
-        (patches.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
-        (patches.prefer_newer_runner, "config.VllmConfig._is_default_v2_model_runner_model"),
-        (patches.skip_delta_autotuning, f"{FLA}.chunk_o.chunk_fwd_kernel_o"),
+        (tuning.widen_logprob_kernel, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
+        (tuning.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
+        (tuning.prefer_newer_runner, "config.VllmConfig._is_default_v2_model_runner_model"),
+        (tuning.skip_delta_autotuning, f"{FLA}.chunk_o.chunk_fwd_kernel_o"),
         (patches.hide_flashinfer, "utils.flashinfer.has_flashinfer"),
         (patches.leave_experts_unadapted, "lora.model_manager.LoRAModelManager.__init__"),
         (patches.count_whole_images, "MODELS.idefics3.Idefics3ProcessingInfo.get_num_patches"),

@@ -14,7 +14,9 @@ from flash.engines.vllm.decoding import operations
 from flash.engines.vllm.decoding.operations import Paged
 
 # Their layers are alike, and hand their outputs only to the next one.
-DECODERS = ("LlamaModel", "Qwen2Model", "Qwen3Model")
+FAMILIES = [
+    f"vllm.model_executor.models.{one.lower()}.{one}" for one in ("Llama", "Qwen2", "Qwen3")
+]
 BACKENDS, HEAD_SIZES = ("FLASH_ATTN", "TRITON_ATTN"), (64, 128)
 # One program reads a whole sequence. With fewer of them, vLLM's kernel wins by splitting each.
 LEAST_PROGRAMS, TOKENS_A_PROGRAM = 128, 2048
@@ -26,8 +28,10 @@ CHECKED_TOKENS, PAGE, TOLERANCE = 80, 16, 0.05
 def fuse_decoding(model: nn.Module, has_adapter: bool) -> str | None:
     """Returns why not, if the kernels are wrong here. Other families stay as they are.
     `has_adapter` is for one beside the weights, whose layers must then be called."""
-    decoder: Any = next((one for one in model.modules() if type(one).__name__ in DECODERS), None)
-    if decoder is None or not all(_is_plain(layer.self_attn) for layer in decoder.layers):
+    decoder: Any = next((one for one in model.modules() if _is_known(one, "Model")), None)
+    if decoder is None or not all(
+        _is_known(layer, "DecoderLayer") and _is_plain(layer.self_attn) for layer in decoder.layers
+    ):
         return None
     multiplies = not has_adapter and all(map(_has_plain_weights, decoder.layers))
     fused = [FusedLayer(one, multiplies, one is decoder.layers[-1]) for one in decoder.layers]
@@ -37,6 +41,12 @@ def fuse_decoding(model: nn.Module, has_adapter: bool) -> str | None:
     for layer, forward in zip(decoder.layers, fused, strict=True):
         layer.forward = forward
     return None
+
+
+def _is_known(module: nn.Module, part: str) -> bool:
+    """Other families subclass these, and transformers has classes of the same names."""
+    name = f"{type(module).__module__}.{type(module).__name__}"
+    return any(name == family + part for family in FAMILIES)
 
 
 def _is_plain(layer: Any) -> bool:

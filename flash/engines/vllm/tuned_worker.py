@@ -22,6 +22,7 @@ class TunedWorker(Worker):
         """This comes before the graphs are captured."""
         super().load_model(**options)
         config, model = self.vllm_config, self.get_model()
+        tuning.warm_up_plain_sampling()
         if config.model_config.hf_config.model_type.startswith("qwen3_5"):
             tuning.skip_delta_autotuning()
         if config.lora_config or config.compilation_config.mode:

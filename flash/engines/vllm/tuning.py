@@ -38,6 +38,21 @@ def prefer_newer_runner() -> None:
     config.DEFAULT_V2_MODEL_RUNNER_ARCHITECTURES |= {"Qwen2ForCausalLM", "Qwen3MoeForCausalLM"}
 
 
+def warm_up_plain_sampling() -> None:
+    """vLLM compiles a kernel for every sampling option as it starts, which takes about 10 s on a
+    cold start. One that a run does use is then compiled in its first step.
+
+    Remove this once vLLM can be told which options to prepare.
+    """
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.worker.gpu import warmup
+
+    expect_source(
+        "This vLLM warms up", warmup.warmup_kernels, "SamplingParams.for_sampler_warmup()"
+    )
+    SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(logprobs=0))
+
+
 def widen_logprob_kernel() -> None:
     """vLLM's kernel reads each row twice with few threads, which a large vocabulary feels.
 

@@ -6,6 +6,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu import warmup
+from vllm.v1.worker.gpu.sample import penalties
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from flash.engines.vllm import strides, tuned_worker
 from flash.engines.vllm.decoding import layers, operations, sampling
@@ -38,6 +42,10 @@ def trained(make_job, project, monkeypatch):
 
 @pytest.mark.parametrize(("family", "merges"), [("qwen3", True), ("llama", False)])
 def test_the_engine_samples_what_the_trainer_computes(trained, monkeypatch, family, merges):
+    # vLLM's own warm-up runs too, and must not reach an option that Flash never sets.
+    monkeypatch.setattr(gpu_worker, "warmup_kernels", warmup.warmup_kernels)
+    monkeypatch.setattr(StructuredOutputsWorker, "apply_grammar_bitmask", Mock())
+    monkeypatch.setattr(penalties, "apply_penalties", Mock(side_effect=AssertionError))
     for name in ("attention", "product"):
         monkeypatch.setattr(operations, name, Mock(wraps=getattr(operations, name)))
 

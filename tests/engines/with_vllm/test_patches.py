@@ -123,6 +123,7 @@ def test_the_trainers_classes_are_not_rewritten():
         (tuning.skip_token_ranks, "v1.worker.gpu.sample.logprob.compute_topk_logprobs"),
         (tuning.prefer_newer_runner, "config.VllmConfig._is_default_v2_model_runner_model"),
         (tuning.skip_delta_autotuning, f"{FLA}.chunk_o.chunk_fwd_kernel_o"),
+        (tuning.warm_up_plain_sampling, "v1.worker.gpu.warmup.warmup_kernels"),
         (patches.hide_flashinfer, "utils.flashinfer.has_flashinfer"),
         (patches.leave_experts_unadapted, "lora.model_manager.LoRAModelManager.__init__"),
         (patches.count_whole_images, "MODELS.idefics3.Idefics3ProcessingInfo.get_num_patches"),

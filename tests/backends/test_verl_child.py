@@ -30,7 +30,8 @@ def run_on_cpu(job, module="tests.verl_on_cpu", **variables):
     def note_processes(_):
         for process in psutil.Process().children(recursive=True):
             try:
-                started[process] = " ".join(process.cmdline())
+                # One that is exiting has no command line any more.
+                started[process] = " ".join(process.cmdline()) or started.get(process, "")
             except psutil.Error:
                 continue
 

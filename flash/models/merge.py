@@ -44,6 +44,7 @@ class Merger:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """By their names in the model's checkpoint, one at a time."""
+        # Given Parameters, torch would launch a kernel for each.
         if not torch.nn.utils.get_total_norm([one.detach() for one in self._adapter]).isfinite():
             raise RunError("The adapter's weights are not finite. Lower train.learning_rate.")
         return ((name, self._merge(layer)) for name, layer in self._layers.items())

@@ -70,7 +70,7 @@ def _graph_for(runner: Any, sequences: int) -> Any:
 
 
 @torch.inference_mode()
-def sample_stride(runner: Any, stride: int, is_fused: bool = False) -> Any:
+def sample_stride(runner: Any, stride: int, is_fused: bool) -> Any:
     """Takes the place of the runner's `sample_tokens`, after the stride's first forward pass."""
     state, runner.execute_model_state = runner.execute_model_state, None
     batch, hidden, samples = state.input_batch, state.hidden_states, []
@@ -105,9 +105,9 @@ def _sampler(runner: Any, batch: Any, is_fused: bool) -> Sample:
 
     if not is_fused or cuts[rows].any() or runner.sampler.logprobs_mode != "raw_logprobs":
         return by_vllm
-    own = [values.gpu[batch.idx_mapping] for values in (states.temperature, states.seeds)]
+    temperatures, seeds = (one.gpu[batch.idx_mapping] for one in (states.temperature, states.seeds))
     logits = runner.model.compute_logits
-    return lambda hidden: draw(logits(hidden[: len(rows)]), own[0], own[1], batch.positions)
+    return lambda hidden: draw(logits(hidden[: len(rows)]), temperatures, seeds, batch.positions)
 
 
 def _advance(runner: Any, batch: Any, tables: Any) -> None:

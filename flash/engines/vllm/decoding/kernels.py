@@ -37,7 +37,7 @@ def multiply(
         row = row // 2 + row % 2 * outputs
     token, column = tl.arange(0, TOKENS), split * COLUMNS + tl.arange(0, COLUMNS)
     weight += row[:, None] * width
-    if CHAINED and PREFETCHED:
+    if CHAINED:
         # Weights do not depend on the kernel before. One address stands for 64 values.
         line = tl.arange(0, PREFETCHED * COLUMNS // 64)[None, :] * 64
         ahead = (line // COLUMNS * SPLITS + split) * COLUMNS + line % COLUMNS

@@ -17,7 +17,7 @@ from flash.engines.vllm.decoding.operations import Paged
 FAMILIES = [
     f"vllm.model_executor.models.{one.lower()}.{one}" for one in ("Llama", "Qwen2", "Qwen3")
 ]
-BACKENDS, HEAD_SIZES = ("FLASH_ATTN", "TRITON_ATTN"), (64, 128)
+BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
 # One program reads a whole sequence. With fewer of them, vLLM's kernel wins by splitting each.
 LEAST_PROGRAMS, TOKENS_A_PROGRAM = 128, 2048
 # An unsplit product with fewer rows leaves too many processors idle.
@@ -56,7 +56,7 @@ def _is_plain(layer: Any) -> bool:
         and (inner.attn_type, inner.sliding_window) == ("decoder", (-1, -1))
         and type(rotary).forward_native is RotaryEmbedding.forward_native
         and rotary.is_neox_style
-        and rotary.rotary_dim == layer.head_dim in HEAD_SIZES
+        and rotary.rotary_dim == layer.head_dim in operations.ATTENTION
     )
 
 

@@ -15,10 +15,9 @@ from flash.models.fused.operations import next_power_of_2
 
 PROCESSORS = 132
 ROWS, COLUMNS, LEAST_TILE = 64, 128, 16
-MOST_TOKENS, MOST_SPLITS = 128, 4
-# Tiles on their way from memory, by the tile of tokens. More do not fit in shared memory.
+# Tiles on their way from memory, by the tile of tokens. At 128, more do not fit.
 STAGES = {16: 6, 32: 6, 64: 5, 128: 4}
-PREFETCHED = 2
+MOST_TOKENS, MOST_SPLITS, PREFETCHED = max(STAGES), 4, 2
 # Cached tokens at a time and warps, by the head's size.
 ATTENTION = {64: (32, 1), 128: (64, 4)}
 

@@ -87,11 +87,11 @@ def common_form(side: str, task: Task, line: Record) -> Record:
     return line
 
 
-def measure(bench: Bench, python: list[str], side: str, task: Task) -> Record:
-    """The first launch has empty kernel caches. With the small model, it goes on to learn."""
+def measure(bench: Bench, python: list[str], side: str, task: Task, twice: bool) -> Record:
+    """The first launch has empty kernel caches. Before a second, the small model learns in it."""
     result = {}
     with tempfile.TemporaryDirectory(dir=bench.folder) as caches:
-        if side in LAUNCHED_TWICE:
+        if twice:
             first = LEARNING if task == TASKS["small"] else replace(task, steps=1)
             cold = launch(bench, python, side, first, Path(caches))
             result["cold_first_step_seconds"] = cold.first_step_seconds
@@ -100,11 +100,11 @@ def measure(bench: Bench, python: list[str], side: str, task: Task) -> Record:
             if first == LEARNING and side == "flash":
                 result |= {key: fmean(step[key] for step in cold.steps) for key in AGREEMENT}
         timed = launch(bench, python, side, task, Path(caches))
-    name = "second_first_step_seconds" if side in LAUNCHED_TWICE else "cold_first_step_seconds"
+    name = "second_first_step_seconds" if twice else "cold_first_step_seconds"
     return result | {name: timed.first_step_seconds} | figures(timed, task)
 
 
-def measure_once(bench: Bench, python: list[str], side: str, task: Task) -> Record:
+def measure_warm(bench: Bench, python: list[str], side: str, task: Task) -> Record:
     """The kernel caches may be warm, so the first step's time says little."""
     timed = launch(bench, python, side, task, None)
     return {"first_step_seconds": timed.first_step_seconds} | figures(timed, task)
@@ -168,7 +168,9 @@ def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["small", "real"])
     usual = ["flash", "trl", "floor", "verl"]
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=usual)
-    parser.add_argument("--no-cold", action="store_true", help="launch once, and keep the caches")
+    launches = parser.add_mutually_exclusive_group()
+    launches.add_argument("--only-cold", action="store_true", help="launch once, with empty caches")
+    launches.add_argument("--no-cold", action="store_true", help="launch once, and keep the caches")
     parser.add_argument("--steps", type=int, help="in place of each task's own")
     parser.add_argument("--rows-a-pass", type=int, help="the other trainers' micro-batch")
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results/speed.json")
@@ -201,9 +203,11 @@ def main() -> None:
     failures = []
     for name, label, side, task in wanted:
         try:
-            result = (measure_once if options.no_cold else measure)(
-                bench, pythons[side], side, task
-            )
+            if options.no_cold:
+                result = measure_warm(bench, pythons[side], side, task)
+            else:
+                twice = side in LAUNCHED_TWICE and not options.only_cold
+                result = measure(bench, pythons[side], side, task, twice)
         except ChildProcessError as failure:
             print(f"{name}: {failure}", flush=True)
             failures.append(f"{label} did not finish {name}.")

@@ -18,6 +18,7 @@ from flash.plan.verl import plan_verl
 from flash.runs.jsonl import Record
 
 MEAN_PROMPT_TOKENS = 90
+TIMED = {"real": "speed.json", "hybrid": "speed-hybrid.json", "4b-as-hybrid": "speed-hybrid.json"}
 
 
 def estimated_seconds(run: Record) -> float:
@@ -28,12 +29,9 @@ def estimated_seconds(run: Record) -> float:
 
 
 def measured_seconds() -> dict[str, float]:
-    """Each run's last step, or its median where it was timed beside other trainers."""
-    medians = json.loads(MEASURED.with_name("speed.json").read_bytes())
-    return {
-        name: (medians[name]["flash"] if name in medians else run["last_step"])["step_seconds"]
-        for name, run in measured_runs().items()
-    }
+    """Each run's last step. One of `small`'s is too short to trust, so it has its median."""
+    seconds = {name: run["last_step"]["step_seconds"] for name, run in measured_runs().items()}
+    return seconds | {"small": _median_step("speed.json", "small")}
 
 
 def planned_seconds(name: str) -> float:
@@ -48,8 +46,11 @@ def planned_seconds(name: str) -> float:
 
 def timed_seconds() -> dict[str, float]:
     """The tasks that were timed with today's default settings."""
-    timed = json.loads(MEASURED.with_name("speed-hybrid.json").read_bytes())
-    return {name: timed[name]["flash"]["step_seconds"] for name in timed if name in TASKS}
+    return {task: _median_step(file, task) for task, file in TIMED.items()}
+
+
+def _median_step(file: str, task: str) -> float:
+    return json.loads(MEASURED.with_name(file).read_bytes())[task]["flash"]["step_seconds"]
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from flash.plan.verl import plan_verl
 from flash.runs.jsonl import Record
 
 MEAN_PROMPT_TOKENS = 90
-TIMED = {"real": "speed.json", "hybrid": "speed-hybrid.json", "4b-as-hybrid": "speed-hybrid.json"}
+TIMED = {"speed.json": ("real", "moe"), "speed-hybrid.json": ("hybrid", "4b-as-hybrid")}
 
 
 def estimated_seconds(run: Record) -> float:
@@ -46,7 +46,7 @@ def planned_seconds(name: str) -> float:
 
 def timed_seconds() -> dict[str, float]:
     """The tasks that were timed with today's default settings."""
-    return {task: _median_step(file, task) for task, file in TIMED.items()}
+    return {task: _median_step(file, task) for file, tasks in TIMED.items() for task in tasks}
 
 
 def _median_step(file: str, task: str) -> float:

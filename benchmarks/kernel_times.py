@@ -2,8 +2,8 @@
 
     python -m benchmarks.kernel_times train.jsonl [key=value ...] [--task 1.7b]
 
-The backend runs in this process, and torch's profiler records the task's last step. Recording slows
-each launch, so the steps before it give the true time. Early passes count under `generate`.
+The backend runs in this process, and torch's profiler records the task's last full step. Recording
+slows each launch, so the steps before it give the true time. Early passes count under `generate`.
 """
 
 import argparse
@@ -74,9 +74,19 @@ def recorded(work: Callable[[], Any]) -> tuple[Any, Record]:
     return result, {"seconds": seconds, **summary(kernels)}
 
 
+def steps_made(job: Job) -> list[Record]:
+    return [line for line in job.run.metrics() if "loss" in line]
+
+
+def last_full_step(job: Job) -> int:
+    """The steps after it only finish what was begun ahead of them."""
+    return job.steps - job.config.rollout.run_ahead
+
+
 def profile_last_step(job: Job) -> Record:
     from flash.backends.colocated import ColocatedBackend
     from flash.backends.verl.child.__main__ import work
+    from flash.rollouts.feed import RolloutFeed
     from flash.trainer.learner import Learner
 
     phases: Record = {}
@@ -84,14 +94,14 @@ def profile_last_step(job: Job) -> Record:
     def record(phase: str, owner: type, name: str) -> None:
         @wraps(method := getattr(owner, name))
         def call(*given: Any, **named: Any) -> Any:
-            if len(job.run.metrics()) < job.steps - 1:
+            if len(steps_made(job)) + 1 != last_full_step(job):
                 return method(*given, **named)
             result, phases[phase] = recorded(lambda: method(*given, **named))
             return result
 
         setattr(owner, name, call)
 
-    record("generate", ColocatedBackend, "generate")
+    record("generate", RolloutFeed, "for_step")
     record("update", Learner, "update")
     record("sync", ColocatedBackend, "_sync")
     work(job, Events(job.run.events_file))
@@ -114,10 +124,13 @@ def main() -> None:
     job = make_job(plan_run(loaded, folder, will_train=True), folder)
     if job.plan.backend != "verl" or job.plan.gpus != 1:
         parser.error("This needs one NVIDIA GPU.")
+    if last_full_step(job) < 2:
+        parser.error(f"This needs train.steps={job.config.rollout.run_ahead + 2} or more.")
     job.run.log_file.parent.mkdir(parents=True)
     os.environ.update(launch_for(job).environment)
     phases = profile_last_step(job)
-    steps = job.run.metrics()[min(task.warm_up, job.steps - 2) : -1]
+    before = steps_made(job)[: last_full_step(job) - 1]
+    steps = before[task.warm_up :] or before[-1:]
     names = [name for name in steps[-1] if name.endswith("_seconds")]
     times = {name: median(step.get(name, 0) for step in steps) for name in names}
     print(json.dumps(times | phases, indent=1))

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from benchmarks import compare, kernel_times, learning, random_model, smaller_card, sweep
 from benchmarks.watch import Watched
 from benchmarks.workloads import TASKS, link_as_copy
+from flash.backends.colocated import ColocatedBackend
+from flash.backends.embedded.__main__ import work
 from flash.config import cache_root
 from flash.config.load import load_config
 from flash.hardware.facts import Machine
@@ -18,6 +20,8 @@ from flash.models.adapted import load_base
 from flash.models.quantized.cache import weight_files
 from flash.models.quantized.convert import convert
 from flash.models.quantized.scheme import OWN_SCHEMES
+from flash.rollouts.feed import RolloutFeed
+from flash.trainer.learner import Learner
 from tests import tiny
 
 TINY = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
@@ -102,6 +106,23 @@ def test_kernels_that_run_at_once_keep_the_gpu_busy_once():
     found = kernel_times.summary(map(kernel_times.Kernel._make, times))
     assert found["busy_seconds"] == 4.5 and found["longest"][0] == [3, "nvjet_tst"]
     assert [found[kind] for kind in kernel_times.KINDS] == [0, 3.5, 0, 1]
+
+
+@pytest.mark.parametrize(("run_ahead", "profiled"), [(0, 4), (2, 2)])
+def test_the_profile_is_of_the_last_step_with_a_full_load(
+    make_job, monkeypatch, run_ahead, profiled
+):
+    job = make_job("train.steps=4", f"rollout.run_ahead={run_ahead}")
+
+    def recorded(phase):
+        return phase(), len(kernel_times.steps_made(job)) + 1
+
+    monkeypatch.setattr(kernel_times, "recorded", recorded)
+    monkeypatch.setattr("flash.backends.verl.child.__main__.work", work)
+    for owner, name in (RolloutFeed, "for_step"), (Learner, "update"), (ColocatedBackend, "_sync"):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # To be put back afterwards.
+
+    assert kernel_times.profile_last_step(job) == {"generate": profiled, "update": profiled}
 
 
 def test_a_curve_places_each_evaluation_by_its_start_and_the_samples_before_it():

@@ -87,9 +87,11 @@ def common_form(side: str, task: Task, line: Record) -> Record:
     return line
 
 
-def measure(bench: Bench, python: list[str], side: str, task: Task, twice: bool) -> Record:
+def measure(
+    bench: Bench, python: list[str], side: str, task: Task, only_cold: bool = False
+) -> Record:
     """The first launch has empty kernel caches. Before a second, the small model learns in it."""
-    result = {}
+    result, twice = {}, side in LAUNCHED_TWICE and not only_cold
     with tempfile.TemporaryDirectory(dir=bench.folder) as caches:
         if twice:
             first = LEARNING if task == TASKS["small"] else replace(task, steps=1)
@@ -206,8 +208,7 @@ def main() -> None:
             if options.no_cold:
                 result = measure_warm(bench, pythons[side], side, task)
             else:
-                twice = side in LAUNCHED_TWICE and not options.only_cold
-                result = measure(bench, pythons[side], side, task, twice)
+                result = measure(bench, pythons[side], side, task, options.only_cold)
         except ChildProcessError as failure:
             print(f"{name}: {failure}", flush=True)
             failures.append(f"{label} did not finish {name}.")

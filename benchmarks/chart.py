@@ -51,9 +51,9 @@ def draw(*hosts: Record) -> str:
     shapes, y = [text(16, 26, "Seconds a GRPO step. Each panel is from one host.")], 40
     panels = [
         (f"{title} ({host['gpu'].split()[1]})", host[task])
-        for host in hosts
         for task, title in TITLES.items()
-        if SIDES.keys() & host.get(task, {})
+        for host in hosts
+        if len(SIDES.keys() & host.get(task, {})) > 1
     ]
     for title, panel in panels:
         sides = {name: panel[key] for key, name in SIDES.items() if key in panel}

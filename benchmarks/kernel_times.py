@@ -74,10 +74,6 @@ def recorded(work: Callable[[], Any]) -> tuple[Any, Record]:
     return result, {"seconds": seconds, **summary(kernels)}
 
 
-def steps_made(job: Job) -> list[Record]:
-    return [line for line in job.run.metrics() if "loss" in line]
-
-
 def last_full_step(job: Job) -> int:
     """The steps after it only finish what was begun ahead of them."""
     return job.steps - job.config.rollout.run_ahead
@@ -94,7 +90,7 @@ def profile_last_step(job: Job) -> Record:
     def record(phase: str, owner: type, name: str) -> None:
         @wraps(method := getattr(owner, name))
         def call(*given: Any, **named: Any) -> Any:
-            if len(steps_made(job)) + 1 != last_full_step(job):
+            if len(job.run.metrics("train")) + 1 != last_full_step(job):
                 return method(*given, **named)
             result, phases[phase] = recorded(lambda: method(*given, **named))
             return result
@@ -129,7 +125,7 @@ def main() -> None:
     job.run.log_file.parent.mkdir(parents=True)
     os.environ.update(launch_for(job).environment)
     phases = profile_last_step(job)
-    before = steps_made(job)[: last_full_step(job) - 1]
+    before = job.run.metrics("train")[: last_full_step(job) - 1]
     steps = before[task.warm_up :] or before[-1:]
     names = [name for name in steps[-1] if name.endswith("_seconds")]
     times = {name: median(step.get(name, 0) for step in steps) for name in names}

@@ -63,7 +63,7 @@ def timed_sweep(config: Path, *words: str) -> dict[str, Any]:
         run = RunDirectory(Path(point["path"]))
         if point["state"] != "succeeded":
             raise SystemExit(f"{run.path}: {point['state']}. {point['error']}")
-        steps, plan = [line for line in run.metrics() if "loss" in line], read_plan(run)
+        steps, plan = run.metrics("train"), read_plan(run)
         events.append(Follower(run.events_file).read())
         runs.append(
             {key: point[key] for key in ("values", "state", "score")}

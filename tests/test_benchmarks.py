@@ -115,7 +115,7 @@ def test_the_profile_is_of_the_last_step_with_a_full_load(
     job = make_job("train.steps=4", f"rollout.run_ahead={run_ahead}")
 
     def recorded(phase):
-        return phase(), len(kernel_times.steps_made(job)) + 1
+        return phase(), len(job.run.metrics("train")) + 1
 
     monkeypatch.setattr(kernel_times, "recorded", recorded)
     monkeypatch.setattr("flash.backends.verl.child.__main__.work", work)

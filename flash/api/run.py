@@ -94,7 +94,7 @@ class Run:
     def metrics(self, split: Literal["train", "eval"] = "train") -> list[Record]:
         """A line for each step, or for each evaluation. pandas.DataFrame takes the list."""
         _check_split(split)
-        return [line for line in self._run.metrics() if ("loss" in line) == (split == "train")]
+        return self._run.metrics(split)
 
     def samples(
         self, step: int | None = None, split: Literal["train", "eval"] | None = None

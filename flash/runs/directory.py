@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from flash.errors import InputError, explaining_os_errors
 from flash.hardware import locks
@@ -79,8 +79,12 @@ class RunDirectory:
         names = (folder.name for folder in self.path.glob("checkpoints/step-*"))
         return sorted(int(name[5:]) for name in names if name[5:].isdigit())
 
-    def metrics(self) -> list[Record]:
-        return Follower(self.metrics_file).read()
+    def metrics(self, split: Literal["train", "eval"] | None = None) -> list[Record]:
+        """The steps' lines, the evaluations', or by default both."""
+        lines = Follower(self.metrics_file).read()
+        if split is None:
+            return lines
+        return [line for line in lines if ("loss" in line) == (split == "train")]
 
     def check_unused(self) -> None:
         if self._holds_files() or self.is_owned():

@@ -47,16 +47,19 @@ def bar(name: str, result: Record, scale: float, y: int) -> Iterator[str]:
     yield text(x + 8, y + 15, f"{result['step_seconds']:.2f} s")
 
 
+def timed_sides(results: Record) -> Record:
+    return {name: results[k] for k, name in SIDES.items() if "step_seconds" in results.get(k, {})}
+
+
 def draw(*hosts: Record) -> str:
     shapes, y = [text(16, 26, "Seconds a GRPO step. Each panel is from one host.")], 40
     panels = [
-        (f"{title} ({host['gpu'].split()[1]})", host[task])
+        (f"{title} ({host['gpu'].split()[1]})", sides)
         for task, title in TITLES.items()
         for host in hosts
-        if len(SIDES.keys() & host.get(task, {})) > 1
+        if len(sides := timed_sides(host.get(task, {}))) > 1
     ]
-    for title, panel in panels:
-        sides = {name: panel[key] for key, name in SIDES.items() if key in panel}
+    for title, sides in panels:
         scale = LONGEST_BAR / max(result["step_seconds"] for result in sides.values())
         shapes.append(text(16, y + 20, title, 'font-weight="bold"'))
         for name, result in sides.items():

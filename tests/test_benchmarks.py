@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import compare, kernel_times, learning, random_model, smaller_card, sweep
+from benchmarks import chart, compare, kernel_times, learning, random_model, smaller_card, sweep
 from benchmarks.watch import Watched
 from benchmarks.workloads import TASKS, link_as_copy
 from flash.backends.colocated import ColocatedBackend
@@ -146,3 +146,12 @@ def test_a_sweeps_time_is_counted_once_however_its_runs_overlap(delay, spent):
         return [*marks, {"event": "outcome", "time": start + 43}]
 
     assert list(sweep.time_spent([events(102), events(102 + delay)], 100, 200).values()) == spent
+
+
+def test_the_chart_has_a_panel_only_where_one_host_timed_several_trainers():
+    step = {"step_seconds": 2.0}
+    rewards_only = {"gpu": "NVIDIA H100", "small": {"flash": step, "trl": {"rewards": [0.2]}}}
+    timed = {"gpu": "NVIDIA H200", "small": {"flash": step, "trl": {"step_seconds": 5.0}}}
+    drawn = chart.draw(rewards_only, timed)
+    assert "(H200)" in drawn and "(H100)" not in drawn
+    assert drawn.count("2.00 s") == drawn.count("5.00 s") == 1
